@@ -1,0 +1,1 @@
+//! Perfvisor's emulated devices, independent of any executor.

@@ -1,0 +1,1 @@
+//! Perfvisor's x86-64 executor.

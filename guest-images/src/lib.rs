@@ -1,0 +1,1 @@
+//! The programs that Perfvisor runs inside its guests, built from source.

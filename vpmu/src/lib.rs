@@ -1,0 +1,1 @@
+//! An Intel PMU with Architectural LBR, as a plain state machine.
