@@ -1,1 +1,9 @@
 //! The programs that Perfvisor runs inside its guests, built from source.
+
+/// The built-in guest: a 64-bit ELF file with symbols, loaded by its Multiboot 1 address fields.
+pub static BUILTIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/builtin"));
+
+// `build.rs` compiles the guests. These never-enabled modules only lead `cargo fmt` to their source.
+#[cfg(false)]
+#[path = "../builtin/main.rs"]
+mod builtin;

@@ -1,0 +1,10 @@
+//! Builds the guest programs from source into `OUT_DIR`, where `src/lib.rs` embeds them.
+
+mod build {
+    pub mod builtin;
+    pub mod program;
+}
+
+fn main() {
+    build::builtin::build();
+}
