@@ -1,1 +1,29 @@
-//! End-to-end tests and benchmarks of the perfvisor binary.
+//! The harness for end-to-end tests and benchmarks of the `perfvisor` binary.
+//!
+//! ```no_run
+//! use perfvisor_tests::{Kernel, Scratch, Series, Vm, need};
+//!
+//! let kernel = need!(Kernel::find(Series::V6_12));
+//! let scratch = Scratch::new();
+//! let run = Vm::linux(&kernel)
+//!     .args(["--vpmu", "lbr"])
+//!     .dir(scratch.path())
+//!     .step("uname", "uname -r")
+//!     .step("dmesg", "dmesg")
+//!     .run();
+//! assert_eq!(run.step("uname").success().stdout().trim(), kernel.release());
+//! ```
+
+mod binary;
+mod kernel;
+mod needs;
+mod output;
+mod scratch;
+mod vm;
+
+pub use binary::{perfvisor, workspace_root};
+pub use kernel::{Kernel, Series};
+pub use needs::{Missing, kvm, shared, tool};
+pub use output::Output;
+pub use scratch::{Scratch, fixture};
+pub use vm::{Run, Running, Vm, host};
