@@ -1,0 +1,38 @@
+//! One PCI bus, with memory BARs and MSI-X.
+//!
+//! A device builds a [`ConfigSpace`] and serves its own BARs. The bus does the rest: it places the
+//! BARs, follows the guest when it moves them, and serves the MSI-X table. There are no I/O BARs
+//! and no INTx lines.
+
+mod bus;
+mod config;
+mod msix;
+#[cfg(test)]
+mod tests;
+
+use std::sync::{Arc, Mutex};
+
+pub use bus::{CONFIG_PORTS, ECAM_SIZE, PciBus, PciError};
+pub use config::{ConfigSpace, Identity};
+pub use msix::Msix;
+
+/// A single-function PCI device.
+///
+/// The guest chooses every offset, size and value. The bus only promises that a BAR access lies
+/// within that BAR.
+pub trait PciDevice: Send {
+    /// The device's configuration space.
+    fn config(&self) -> &ConfigSpace;
+
+    /// The same, for the bus to write to.
+    fn config_mut(&mut self) -> &mut ConfigSpace;
+
+    /// Serves a read from a BAR made by [`ConfigSpace::add_bar`]. `data` starts out as zeros.
+    fn read_bar(&mut self, bar: usize, offset: u64, data: &mut [u8]);
+
+    /// Serves a write to a BAR made by [`ConfigSpace::add_bar`].
+    fn write_bar(&mut self, bar: usize, offset: u64, data: &[u8]);
+}
+
+/// A device as the bus holds it. The device's own threads may hold it too.
+pub type SharedPciDevice = Arc<Mutex<dyn PciDevice>>;
