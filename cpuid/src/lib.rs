@@ -1,1 +1,32 @@
 //! A guest's CPUID table, derived from one CPU and PMU model and checked for consistency.
+//!
+//! One [`PmuModel`] yields leaves 7, 0xA, 0xD and 0x1C here, and the MSRs and the XSAVE size in
+//! `perfvisor-vpmu`, so they cannot disagree by accident.
+//!
+//! ```
+//! use perfvisor_cpuid::{CpuModel, Features, Live};
+//!
+//! let model = CpuModel::new("lbr,depth=16".parse()?, 2, 2_500_000, Features::baseline());
+//! let table = model.table()?;
+//!
+//! // Depths 8 and 16 are allowed, and the LBR state takes 40 + 24 x 16 bytes.
+//! let live = Live::at_reset(0);
+//! assert_eq!(table.query(0x1C, 0, &live).eax & 0xFF, 0b11);
+//! assert_eq!(table.query(0xD, 15, &live).eax, 424);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod features;
+mod leaf;
+mod model;
+mod pmu_model;
+mod table;
+
+pub use features::{Feature, Features};
+pub use model::{
+    CRYSTAL_HZ, CpuModel, LINEAR_ADDRESS_BITS, MAX_VCPUS, ModelError, PHYSICAL_ADDRESS_BITS,
+};
+pub use pmu_model::{ParsePmuModelError, PmuModel};
+pub use table::{CpuidTable, DuplicateLeaf, Entry, Live, Register, Registers};

@@ -1,0 +1,163 @@
+//! The one description of a guest's PMU, and its spelling on the command line.
+
+use std::fmt;
+use std::str::FromStr;
+
+const DEFAULT_DEPTH: usize = 32;
+
+/// What PMU a guest has. The default is none.
+///
+/// It parses from, and prints as, `off`, `counters` or `lbr[,depth=8|16|24|32][,xsave=on|off]`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PmuModel {
+    counters: bool,
+    /// Zero without Architectural LBR.
+    lbr_depth: usize,
+    lbr_xsave: bool,
+}
+
+impl PmuModel {
+    /// The width of every counter, in bits.
+    pub const COUNTER_WIDTH: u32 = 48;
+
+    /// Whether there is a PMU at all.
+    pub fn has_counters(&self) -> bool {
+        self.counters
+    }
+
+    /// The number of general-purpose counters.
+    pub fn general_counters(&self) -> usize {
+        if self.counters { 8 } else { 0 }
+    }
+
+    /// The number of fixed-function counters.
+    pub fn fixed_counters(&self) -> usize {
+        if self.counters { 3 } else { 0 }
+    }
+
+    /// Whether there is Architectural LBR.
+    pub fn has_lbr(&self) -> bool {
+        self.lbr_depth != 0
+    }
+
+    /// The greatest LBR depth, which is also the depth after reset. Zero without LBRs.
+    pub fn lbr_depth(&self) -> usize {
+        self.lbr_depth
+    }
+
+    /// The depths that IA32_LBR_DEPTH accepts: bit n stands for 8 x (n + 1).
+    ///
+    /// They are the greatest depth and the powers of two below it, as on Intel's processors.
+    pub fn lbr_depth_mask(&self) -> u8 {
+        (0..8)
+            .filter(|bit| {
+                let depth: usize = 8 * (bit + 1);
+                depth == self.lbr_depth || depth < self.lbr_depth && depth.is_power_of_two()
+            })
+            .fold(0, |mask, bit| mask | 1 << bit)
+    }
+
+    /// Whether XSAVES and XRSTORS can move the LBR state.
+    pub fn has_lbr_xsave(&self) -> bool {
+        self.lbr_xsave
+    }
+
+    /// The same PMU with its LBRs reachable through MSRs alone.
+    pub(crate) fn without_lbr_xsave(self) -> Self {
+        Self { lbr_xsave: false, ..self }
+    }
+
+    fn set(&mut self, key: &str, value: &str) -> Result<(), ParsePmuModelError> {
+        let bad_value = |expected| ParsePmuModelError::BadValue {
+            key: key.to_owned(),
+            value: value.to_owned(),
+            expected,
+        };
+        match key {
+            "depth" | "xsave" if !self.has_lbr() => {
+                return Err(ParsePmuModelError::NeedsLbr(key.to_owned()));
+            }
+            "depth" => {
+                let depth = value.parse().ok().filter(|depth| [8, 16, 24, 32].contains(depth));
+                self.lbr_depth = depth.ok_or_else(|| bad_value("8, 16, 24 or 32"))?;
+            }
+            "xsave" => {
+                self.lbr_xsave = match value {
+                    "on" => true,
+                    "off" => false,
+                    _ => return Err(bad_value("on or off")),
+                };
+            }
+            _ => return Err(ParsePmuModelError::UnknownOption(key.to_owned())),
+        }
+        Ok(())
+    }
+}
+
+/// Why a string is not a [`PmuModel`].
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ParsePmuModelError {
+    /// The first word is not a kind of PMU.
+    #[error("{0:?} is not a kind of PMU; use off, counters or lbr")]
+    UnknownKind(String),
+    /// An option does not exist.
+    #[error("there is no option {0:?}; the options are depth and xsave")]
+    UnknownOption(String),
+    /// An option was given for a PMU without LBRs.
+    #[error("{0} applies to LBRs; write lbr,{0}=...")]
+    NeedsLbr(String),
+    /// An option was given twice.
+    #[error("{0} is given twice; keep one")]
+    Repeated(String),
+    /// An option has a value that it cannot take.
+    #[error("{key} cannot be {value:?}; use {expected}")]
+    BadValue {
+        /// The option.
+        key: String,
+        /// What was given.
+        value: String,
+        /// What may be given.
+        expected: &'static str,
+    },
+}
+
+impl FromStr for PmuModel {
+    type Err = ParsePmuModelError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let mut words = text.split(',');
+        let mut model = match words.next().unwrap_or_default() {
+            "off" => Self::default(),
+            "counters" => Self { counters: true, ..Self::default() },
+            "lbr" => Self { counters: true, lbr_depth: DEFAULT_DEPTH, lbr_xsave: true },
+            other => return Err(ParsePmuModelError::UnknownKind(other.to_owned())),
+        };
+        let mut seen = Vec::new();
+        for option in words {
+            let (key, value) = option.split_once('=').unwrap_or((option, ""));
+            if seen.contains(&key) {
+                return Err(ParsePmuModelError::Repeated(key.to_owned()));
+            }
+            model.set(key, value)?;
+            seen.push(key);
+        }
+        Ok(model)
+    }
+}
+
+impl fmt::Display for PmuModel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if !self.has_lbr() {
+            return f.write_str(if self.counters { "counters" } else { "off" });
+        }
+        f.write_str("lbr")?;
+        if self.lbr_depth != DEFAULT_DEPTH {
+            write!(f, ",depth={}", self.lbr_depth)?;
+        }
+        if !self.lbr_xsave {
+            f.write_str(",xsave=off")?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,206 @@
+//! The CPUID table, and what the instruction returns from it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::{Index, IndexMut};
+
+use crate::leaf;
+
+/// What CPUID returns.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Registers {
+    pub eax: u32,
+    pub ebx: u32,
+    pub ecx: u32,
+    pub edx: u32,
+}
+
+/// The name of one of the [`Registers`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[allow(missing_docs)]
+pub enum Register {
+    Eax,
+    Ebx,
+    Ecx,
+    Edx,
+}
+
+impl fmt::Display for Register {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(["eax", "ebx", "ecx", "edx"][*self as usize])
+    }
+}
+
+impl Index<Register> for Registers {
+    type Output = u32;
+
+    fn index(&self, register: Register) -> &u32 {
+        [&self.eax, &self.ebx, &self.ecx, &self.edx][register as usize]
+    }
+}
+
+impl IndexMut<Register> for Registers {
+    fn index_mut(&mut self, register: Register) -> &mut u32 {
+        match register {
+            Register::Eax => &mut self.eax,
+            Register::Ebx => &mut self.ebx,
+            Register::Ecx => &mut self.ecx,
+            Register::Edx => &mut self.edx,
+        }
+    }
+}
+
+/// The state of one vCPU that shows in CPUID.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Live {
+    /// The x2APIC ID.
+    pub apic_id: u32,
+    /// CR4.OSXSAVE.
+    pub osxsave: bool,
+    /// XCR0.
+    pub xcr0: u64,
+    /// IA32_XSS.
+    pub xss: u64,
+}
+
+impl Live {
+    /// The state of a vCPU after reset.
+    pub fn at_reset(apic_id: u32) -> Self {
+        Self { apic_id, osxsave: false, xcr0: xsave::X87, xss: 0 }
+    }
+}
+
+/// One row of a [`CpuidTable`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Entry {
+    /// EAX on input.
+    pub leaf: u32,
+    /// ECX on input, or `None` for a leaf that ignores it.
+    pub subleaf: Option<u32>,
+    /// The output.
+    pub registers: Registers,
+}
+
+/// A leaf was given twice, with different values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("leaf {leaf:#x}.{subleaf} is given twice, with different values")]
+pub struct DuplicateLeaf {
+    leaf: u32,
+    subleaf: u32,
+}
+
+/// The CPUID leaves of one processor. Every vCPU of a guest shares one table.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct CpuidTable {
+    leaves: BTreeMap<(u32, u32), Registers>,
+}
+
+impl CpuidTable {
+    /// Adds a leaf, unless the table holds other values for it already.
+    pub fn insert(
+        &mut self,
+        leaf: u32,
+        subleaf: u32,
+        registers: Registers,
+    ) -> Result<(), DuplicateLeaf> {
+        if *self.leaves.entry(key(leaf, subleaf)).or_insert(registers) == registers {
+            Ok(())
+        } else {
+            Err(DuplicateLeaf { leaf, subleaf })
+        }
+    }
+
+    /// A leaf as it is stored, without the fields that follow a vCPU's state.
+    pub fn get(&self, leaf: u32, subleaf: u32) -> Option<Registers> {
+        self.leaves.get(&key(leaf, subleaf)).copied()
+    }
+
+    /// What CPUID returns on a vCPU in the state `live`.
+    pub fn query(&self, leaf: u32, subleaf: u32, live: &Live) -> Registers {
+        // Intel processors answer for the highest basic leaf when asked for one out of range.
+        let leaf = if self.is_in_range(leaf) { leaf } else { self.stored(leaf::VENDOR, 0).eax };
+        self.with_live_fields(leaf, subleaf, live)
+    }
+
+    /// Every leaf in ascending order, as a vCPU in the state `live` sees it.
+    pub fn entries(&self, live: &Live) -> impl Iterator<Item = Entry> {
+        self.leaves.keys().map(move |&(leaf, subleaf)| Entry {
+            leaf,
+            subleaf: leaf::has_subleaves(leaf).then_some(subleaf),
+            registers: self.with_live_fields(leaf, subleaf, live),
+        })
+    }
+
+    /// The bits that XSETBV may set in XCR0.
+    pub fn supported_xcr0(&self) -> u64 {
+        let main = self.stored(leaf::XSAVE, 0);
+        u64::from(main.edx) << 32 | u64::from(main.eax)
+    }
+
+    /// A leaf as it is stored. One that is absent reads as zero.
+    pub(crate) fn stored(&self, leaf: u32, subleaf: u32) -> Registers {
+        self.get(leaf, subleaf).unwrap_or_default()
+    }
+
+    /// A leaf to edit, which is added if it is absent.
+    pub(crate) fn edit(&mut self, leaf: u32, subleaf: u32) -> &mut Registers {
+        self.leaves.entry(key(leaf, subleaf)).or_default()
+    }
+
+    /// The size of a compacted XSAVE area that holds `components`, by this table's own leaves.
+    pub(crate) fn compacted_size(&self, components: u64) -> u64 {
+        self.extended_components(components).fold(xsave::HEADER.end as u64, |offset, component| {
+            let alignment =
+                if component.ecx & leaf::ALIGNED_COMPONENT != 0 { xsave::ALIGNMENT } else { 1 };
+            offset.next_multiple_of(alignment) + u64::from(component.eax)
+        })
+    }
+
+    /// The size of a standard XSAVE area that holds `components`, by this table's own leaves.
+    pub(crate) fn standard_size(&self, components: u64) -> u64 {
+        self.extended_components(components)
+            .map(|component| u64::from(component.ebx) + u64::from(component.eax))
+            .fold(xsave::HEADER.end as u64, u64::max)
+    }
+
+    fn extended_components(&self, components: u64) -> impl Iterator<Item = Registers> {
+        (leaf::AVX_COMPONENT..63)
+            .filter(move |index| components >> index & 1 != 0)
+            .map(|index| self.stored(leaf::XSAVE, index))
+    }
+
+    fn is_in_range(&self, leaf: u32) -> bool {
+        let first = leaf & 0xC000_0000;
+        self.get(first, 0).is_some_and(|range| leaf <= range.eax)
+    }
+
+    fn with_live_fields(&self, leaf: u32, subleaf: u32, live: &Live) -> Registers {
+        let saturate = |size: u64| u32::try_from(size).unwrap_or(u32::MAX);
+        let mut registers = self.stored(leaf, subleaf);
+        match (leaf, subleaf) {
+            (leaf::FEATURES, _) => {
+                registers.ebx = registers.ebx & 0x00FF_FFFF | live.apic_id << 24;
+                registers.ecx &= !leaf::OSXSAVE;
+                registers.ecx |= if live.osxsave { leaf::OSXSAVE } else { 0 };
+            }
+            (leaf::TOPOLOGY, _) => {
+                registers.ecx |= subleaf & 0xFF;
+                registers.edx = live.apic_id;
+            }
+            (leaf::XSAVE, 0) if registers.eax != 0 => {
+                registers.ebx = saturate(self.standard_size(live.xcr0));
+            }
+            (leaf::XSAVE, 1) if registers.eax != 0 => {
+                registers.ebx = saturate(self.compacted_size(live.xcr0 | live.xss));
+            }
+            _ => {}
+        }
+        registers
+    }
+}
+
+fn key(leaf: u32, subleaf: u32) -> (u32, u32) {
+    (leaf, if leaf::has_subleaves(leaf) { subleaf } else { 0 })
+}
