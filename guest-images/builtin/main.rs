@@ -1,24 +1,53 @@
 //! The built-in guest: a small kernel that exercises the PMU and checks what it reads back.
+//!
+//! It is told nothing by the VMM. Like Linux, it learns what there is from CPUID.
 
 #![no_std]
 #![no_main]
 
-core::arch::global_asm!(
-    ".section .multiboot, \"a\"",
-    "header: .long 0x1BADB002, 0x10000, -(0x1BADB002 + 0x10000)",
-    ".long header, image_start, load_end, image_end, start32",
-    ".section .text.boot, \"ax\"",
-    ".code32",
-    ".global start32",
-    "start32: mov al, 0xFE",
-    "out 0x64, al",
-    "hlt",
-    ".code64",
-);
+#[macro_use]
+mod console;
 
-#[panic_handler]
-fn panic(_: &core::panic::PanicInfo) -> ! {
-    loop {
-        core::hint::spin_loop();
+mod boot;
+mod call_stack;
+mod checks;
+mod interpreter;
+mod lbr;
+mod measure;
+mod options;
+mod pmu;
+mod profile;
+mod runtime;
+mod sampler;
+mod tables;
+mod trap;
+mod workload;
+mod x86;
+
+use options::{Mode, Options};
+
+/// Where each processor arrives in long mode. Only the first has the loader's information.
+extern "C" fn start(index: usize, info: *const boot::MultibootInfo) -> ! {
+    let cpu = tables::load(index);
+    if index != 0 {
+        measure::keep_call_stack(cpu, index);
+        x86::halt_for_ever();
     }
+    // SAFETY: a Multiboot loader passes the structure's address, which is mapped to itself.
+    let info = unsafe { &*info };
+    let options = Options::parse(info.command_line());
+    let pmu = pmu::Pmu::detect();
+    runtime::exit(match options.mode {
+        Mode::Check => checks::run(cpu, pmu),
+        Mode::Switch => measure::switch(cpu, pmu, &options),
+        Mode::Time => {
+            let interpreter = measure::interpreter(cpu, &options, info.memory_end());
+            measure::time(cpu, pmu, &options, interpreter);
+            true
+        }
+        Mode::Profile => {
+            let interpreter = measure::interpreter(cpu, &options, info.memory_end());
+            measure::profile(cpu, pmu, &options, interpreter)
+        }
+    })
 }
