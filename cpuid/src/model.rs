@@ -141,10 +141,11 @@ impl CpuModel {
     }
 
     fn extended_features(&self, table: &mut CpuidTable) {
+        const TSC_ADJUST: u32 = 1 << 1;
         const FCS_FDS_DEPRECATED: u32 = 1 << 13;
         const ARCH_CAPABILITIES: u32 = 1 << 29;
         let registers = table.edit(leaf::EXTENDED_FEATURES, 0);
-        registers.ebx = FCS_FDS_DEPRECATED;
+        registers.ebx = TSC_ADJUST | FCS_FDS_DEPRECATED;
         registers.edx = ARCH_CAPABILITIES | flag(self.pmu.has_lbr(), leaf::HAS_ARCH_LBR);
     }
 
