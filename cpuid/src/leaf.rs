@@ -46,6 +46,10 @@ pub const LBR_CPL_FILTER: u32 = 1 << 0;
 pub const LBR_BRANCH_FILTER: u32 = 1 << 1;
 /// 0x1C:EBX.
 pub const LBR_CALL_STACK: u32 = 1 << 2;
+/// 0x1C:EBX, all three.
+pub const LBR_FILTERS: u32 = LBR_CPL_FILTER | LBR_BRANCH_FILTER | LBR_CALL_STACK;
+/// 0x1C:EAX, where bit n allows a depth of 8 x (n + 1).
+pub const LBR_DEPTH_MASK: u32 = 0xFF;
 
 /// Whether ECX selects a subleaf of `leaf`.
 pub fn has_subleaves(leaf: u32) -> bool {

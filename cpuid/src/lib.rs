@@ -22,6 +22,8 @@ mod features;
 mod leaf;
 mod model;
 mod pmu_model;
+mod processor;
+mod rules;
 mod table;
 
 pub use features::{Feature, Features};
@@ -29,4 +31,6 @@ pub use model::{
     CRYSTAL_HZ, CpuModel, LINEAR_ADDRESS_BITS, MAX_VCPUS, ModelError, PHYSICAL_ADDRESS_BITS,
 };
 pub use pmu_model::{ParsePmuModelError, PmuModel};
+pub use processor::{Location, Processor};
+pub use rules::{Finding, Report, Severity, Verdict};
 pub use table::{CpuidTable, DuplicateLeaf, Entry, Live, Register, Registers};

@@ -2,7 +2,9 @@
 
 use std::ops::RangeInclusive;
 
-use crate::{CpuidTable, Feature, Features, PmuModel, Registers, leaf};
+use crate::{
+    CpuidTable, Feature, Features, Finding, PmuModel, Processor, Registers, Severity, leaf,
+};
 
 /// The core crystal clock of leaf 0x15. A guest takes it for the rate of the APIC timer.
 pub const CRYSTAL_HZ: u32 = 1_000_000_000;
@@ -29,6 +31,9 @@ pub enum ModelError {
     /// The TSC rate is out of range.
     #[error("CPUID cannot describe a TSC of {0} kHz; the range is 10 MHz to 60 GHz")]
     TscRate(u32),
+    /// The table breaks a rule.
+    #[error("the CPUID table breaks the rule {0}")]
+    Inconsistent(Box<Finding>),
 }
 
 /// A guest's processor: one package of single-threaded cores, whose APIC IDs count from 0.
@@ -57,7 +62,7 @@ impl CpuModel {
         self.features
     }
 
-    /// The CPUID table.
+    /// The CPUID table, once it has passed every rule.
     pub fn table(&self) -> Result<CpuidTable, ModelError> {
         if !(1..=MAX_VCPUS).contains(&self.vcpus) {
             return Err(ModelError::Vcpus(self.vcpus));
@@ -81,7 +86,11 @@ impl CpuModel {
         for flag in self.features.iter().map(Feature::flag) {
             table.edit(flag.leaf, flag.subleaf)[flag.register] |= flag.mask;
         }
-        Ok(table)
+        let findings = Processor::from_table(&table).check().findings;
+        match findings.into_iter().find(|finding| finding.severity == Severity::Error) {
+            Some(finding) => Err(ModelError::Inconsistent(Box::new(finding))),
+            None => Ok(table),
+        }
     }
 
     fn vendor(&self, table: &mut CpuidTable) {
@@ -217,7 +226,7 @@ impl CpuModel {
         if self.pmu.has_lbr() {
             *table.edit(leaf::ARCH_LBR, 0) = Registers {
                 eax: LINEAR_IPS | u32::from(self.pmu.lbr_depth_mask()),
-                ebx: leaf::LBR_CPL_FILTER | leaf::LBR_BRANCH_FILTER | leaf::LBR_CALL_STACK,
+                ebx: leaf::LBR_FILTERS,
                 ecx: BRANCH_TYPE_FIELD,
                 edx: 0,
             };

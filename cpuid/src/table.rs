@@ -26,6 +26,11 @@ pub enum Register {
     Edx,
 }
 
+impl Register {
+    /// The four registers, in the usual order.
+    pub const ALL: [Self; 4] = [Self::Eax, Self::Ebx, Self::Ecx, Self::Edx];
+}
+
 impl fmt::Display for Register {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(["eax", "ebx", "ecx", "edx"][*self as usize])
@@ -150,7 +155,7 @@ impl CpuidTable {
     }
 
     /// The size of a compacted XSAVE area that holds `components`, by this table's own leaves.
-    pub(crate) fn compacted_size(&self, components: u64) -> u64 {
+    fn compacted_size(&self, components: u64) -> u64 {
         self.extended_components(components).fold(xsave::HEADER.end as u64, |offset, component| {
             let alignment =
                 if component.ecx & leaf::ALIGNED_COMPONENT != 0 { xsave::ALIGNMENT } else { 1 };
@@ -159,7 +164,7 @@ impl CpuidTable {
     }
 
     /// The size of a standard XSAVE area that holds `components`, by this table's own leaves.
-    pub(crate) fn standard_size(&self, components: u64) -> u64 {
+    fn standard_size(&self, components: u64) -> u64 {
         self.extended_components(components)
             .map(|component| u64::from(component.ebx) + u64::from(component.eax))
             .fold(xsave::HEADER.end as u64, u64::max)
