@@ -3,11 +3,17 @@
 //! Each device is a state machine with its interrupt line injected, so it can be tested with no VM.
 
 pub mod access;
+pub mod apic;
+pub mod fw_cfg;
 pub mod guest_log;
+pub mod ioapic;
 mod msi;
 pub mod pci;
 mod ram;
+pub mod rtc;
+pub mod serial;
 mod sync;
+pub mod system_control;
 
 pub use msi::{Msi, MsiSink};
 pub use ram::{GuestRam, GuestRamError, WriteWatch, allocate_ram, watch_writes};

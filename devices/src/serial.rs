@@ -1,0 +1,168 @@
+//! COM1: vm-superio's 16550A, with flow control on its input.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::io::Write;
+use std::ops::RangeInclusive;
+
+use vm_superio::Trigger;
+use vm_superio::serial::NoEvents;
+
+use crate::guest_log;
+
+/// The UART's ports.
+pub const PORTS: RangeInclusive<u16> = 0x3F8..=0x3FF;
+/// The I/O APIC pin of its interrupt.
+pub const IRQ: u8 = 4;
+
+/// How much input may wait for the guest.
+const BACKLOG_LIMIT: usize = 4096;
+
+const MCR: u8 = 4;
+const LSR: u8 = 5;
+const MCR_RTS: u8 = 1 << 1;
+
+/// A serial port.
+///
+/// A driver empties the receiver when it probes and opens the port, so input that arrives during
+/// boot would be lost. The far end therefore honours RTS, and sends nothing until it is raised. A
+/// guest that never sets the modem lines gets its input once it polls the line status.
+pub struct Serial {
+    uart: vm_superio::Serial<Interrupt, NoEvents, Box<dyn Write + Send>>,
+    backlog: VecDeque<u8>,
+    /// `None` until the guest first writes the MCR or reads the LSR.
+    is_ready_to_receive: Option<bool>,
+}
+
+struct Interrupt(Box<dyn Fn() + Send>);
+
+impl Trigger for Interrupt {
+    type E = Infallible;
+
+    fn trigger(&self) -> Result<(), Infallible> {
+        (self.0)();
+        Ok(())
+    }
+}
+
+impl Serial {
+    /// A port that transmits to `output`, and calls `interrupt` for each edge on its line.
+    pub fn new(output: Box<dyn Write + Send>, interrupt: impl Fn() + Send + 'static) -> Self {
+        let uart = vm_superio::Serial::new(Interrupt(Box::new(interrupt)), output);
+        Self { uart, backlog: VecDeque::new(), is_ready_to_receive: None }
+    }
+
+    /// Serves a read from one of [`PORTS`].
+    pub fn read(&mut self, port: u16) -> u8 {
+        let register = register_at(port);
+        if register == LSR {
+            self.is_ready_to_receive.get_or_insert(true);
+        }
+        self.refill();
+        self.uart.read(register)
+    }
+
+    /// Serves a write to one of [`PORTS`].
+    pub fn write(&mut self, port: u16, value: u8) {
+        let register = register_at(port);
+        if register == MCR {
+            self.is_ready_to_receive = Some(value & MCR_RTS != 0);
+        }
+        if let Err(error) = self.uart.write(register, value) {
+            guest_log!(Warn, "lost a byte of serial output: {error}");
+        }
+        self.refill();
+    }
+
+    /// Queues as much of `input` as there is room for, and returns how much that was.
+    pub fn receive(&mut self, input: &[u8]) -> usize {
+        let count = input.len().min(self.room());
+        self.backlog.extend(&input[..count]);
+        self.refill();
+        count
+    }
+
+    /// How many bytes [`receive`](Self::receive) would take now.
+    pub fn room(&self) -> usize {
+        BACKLOG_LIMIT - self.backlog.len()
+    }
+
+    fn refill(&mut self) {
+        if self.is_ready_to_receive == Some(true) {
+            // The only error is a full FIFO.
+            let count = self.uart.enqueue_raw_bytes(self.backlog.as_slices().0).unwrap_or(0);
+            self.backlog.drain(..count);
+        }
+    }
+}
+
+fn register_at(port: u16) -> u8 {
+    (port % 8) as u8
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{self, Read};
+    use std::sync::mpsc;
+
+    use super::*;
+
+    const DATA_PORT: u16 = 0x3F8;
+    const IER_PORT: u16 = 0x3F9;
+    const MCR_PORT: u16 = 0x3FC;
+    const LSR_PORT: u16 = 0x3FD;
+
+    fn drain(serial: &mut Serial) -> Vec<u8> {
+        std::iter::from_fn(|| (serial.read(LSR_PORT) & 1 != 0).then(|| serial.read(DATA_PORT)))
+            .collect()
+    }
+
+    #[test]
+    fn output_reaches_the_writer() {
+        let (mut reader, writer) = io::pipe().unwrap();
+        let mut serial = Serial::new(Box::new(writer), || {});
+        b"hi".iter().for_each(|&byte| serial.write(DATA_PORT, byte));
+        drop(serial);
+        let mut output = String::new();
+        reader.read_to_string(&mut output).unwrap();
+        assert_eq!(output, "hi");
+    }
+
+    #[test]
+    fn input_waits_for_rts_and_none_is_lost() {
+        let (sender, interrupts) = mpsc::channel();
+        let mut serial = Serial::new(Box::new(io::sink()), move || sender.send(()).unwrap());
+        let input: Vec<u8> = (0..5000).map(|index| index as u8).collect();
+        assert_eq!(serial.receive(&input), BACKLOG_LIMIT);
+
+        serial.write(MCR_PORT, 0);
+        serial.write(IER_PORT, 1);
+        assert_eq!(drain(&mut serial), []);
+        assert!(interrupts.try_recv().is_err());
+
+        serial.write(MCR_PORT, MCR_RTS);
+        assert!(interrupts.try_recv().is_ok());
+        assert_eq!(drain(&mut serial), input[..BACKLOG_LIMIT]);
+    }
+
+    #[test]
+    fn a_guest_that_only_polls_gets_its_input() {
+        let mut serial = Serial::new(Box::new(io::sink()), || {});
+        serial.receive(b"abc");
+        assert_eq!(drain(&mut serial), b"abc");
+    }
+
+    #[test]
+    fn random_accesses_keep_the_backlog_bounded() {
+        let mut serial = Serial::new(Box::new(io::sink()), || {});
+        let mut rng = fastrand::Rng::with_seed(4);
+        for _ in 0..100_000 {
+            match rng.u8(..3) {
+                0 => serial.write(rng.u16(PORTS), rng.u8(..)),
+                1 => _ = serial.read(rng.u16(PORTS)),
+                _ => _ = serial.receive(&[0; 8][..rng.usize(..=8)]),
+            }
+            assert!(serial.backlog.len() <= BACKLOG_LIMIT);
+        }
+    }
+}
