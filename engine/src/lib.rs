@@ -1,1 +1,25 @@
 //! Perfvisor's x86-64 executor.
+//!
+//! The engine sees every instruction that it runs, so the counts and branch records that it
+//! feeds to the vPMU are exact. A VM has one [`Ram`] and a [`Cpu`] for each vCPU. Everything
+//! outside the core (devices, the local APIC, time) is reached through [`Platform`].
+
+pub mod bits;
+mod code;
+mod counting;
+mod cpu;
+mod decode;
+mod fault;
+mod interpret;
+mod memory;
+mod platform;
+mod run;
+mod state;
+mod system;
+
+pub use cpu::Cpu;
+pub use fault::{Exception, Unsupported};
+pub use memory::ram::Ram;
+pub use platform::{Pending, Platform};
+pub use run::{Exit, InstructionBytes};
+pub use state::{CpuState, DescriptorTable, FpuState, Segment};

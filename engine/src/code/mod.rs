@@ -1,0 +1,133 @@
+//! A vCPU's cache of decoded blocks.
+//!
+//! Code is known by its physical page, not its linear address, so a library is decoded once
+//! however often and wherever it is mapped.
+
+mod pages;
+
+use iced_x86::{Decoder, DecoderError, DecoderOptions};
+use rustc_hash::FxHashMap;
+
+use self::pages::{Key, Pages};
+use crate::Cpu;
+use crate::cpu::Core;
+use crate::decode::Decoded;
+use crate::fault::Fault;
+use crate::memory::left_in_page;
+use crate::memory::tlb::Tlb;
+
+/// Decoded blocks are all dropped when they hold this many instructions.
+const DECODED_LIMIT: usize = 64 * 1024;
+const LONGEST_BLOCK: usize = 64;
+
+/// Instructions in one page, of which only the last can branch. An instruction that straddles
+/// two pages is a block by itself.
+#[derive(Clone, Copy)]
+pub(crate) struct Block {
+    first: u32,
+    count: u8,
+    /// For a straddling instruction, the key of the page in which it ends.
+    continued_in: Option<Key>,
+}
+
+#[derive(Default)]
+pub(crate) struct CodeCache {
+    pages: Pages,
+    blocks: FxHashMap<Key, Block>,
+    decoded: Vec<Decoded>,
+}
+
+impl CodeCache {
+    /// Catches up with writes to code. Called before each slice.
+    #[inline]
+    pub fn synchronize(&mut self, cpu: &mut Cpu) {
+        if self.pages.is_full() {
+            self.pages.clear(&mut cpu.tlb);
+            self.drop_blocks();
+        }
+        self.pages.synchronize(cpu);
+    }
+
+    pub fn distrust(&mut self, tlb: &mut Tlb) {
+        self.pages.distrust(tlb);
+    }
+
+    fn drop_blocks(&mut self) {
+        self.blocks.clear();
+        self.decoded.clear();
+    }
+
+    #[inline]
+    pub fn instructions(&self, block: Block) -> &[Decoded] {
+        &self.decoded[block.first as usize..][..block.count.into()]
+    }
+
+    /// The block that starts at RIP, or the fault that fetching its first instruction raises.
+    #[inline]
+    pub fn block(&mut self, core: &mut Core) -> Result<Block, Fault> {
+        let linear = core.state.linear_rip();
+        let key = self.pages.key(core, linear)?;
+        match self.blocks.get(&key).copied() {
+            Some(block @ Block { continued_in: None, .. }) => Ok(block),
+            Some(block) if block.continued_in == Some(self.next_page(core)?) => Ok(block),
+            _ => self.decode_block(core, key),
+        }
+    }
+
+    /// The key of the page after RIP's.
+    fn next_page(&mut self, core: &mut Core) -> Result<Key, Fault> {
+        let left = left_in_page(core.state.linear_rip()) as u64;
+        let linear = core.state.linear(crate::bits::seg::CS, core.state.rip.wrapping_add(left));
+        self.pages.key(core, linear)
+    }
+
+    #[cold]
+    fn decode_block(&mut self, core: &mut Core, key: Key) -> Result<Block, Fault> {
+        if self.decoded.len() >= DECODED_LIMIT {
+            self.drop_blocks();
+        }
+        let mut block = Block { first: self.decoded.len() as u32, count: 0, continued_in: None };
+        let mut at = key;
+        loop {
+            let instruction = match self.decode_in_page(core, at) {
+                Ok(instruction) => instruction,
+                Err(_) if block.count > 0 => break,
+                Err(mut bytes) => {
+                    let next = self.next_page(core)?;
+                    block.continued_in = Some(next);
+                    bytes.extend(self.pages.line(core, next));
+                    decode(key, &bytes).ok_or(Fault::GP)?
+                }
+            };
+            self.decoded.push(instruction);
+            block.count += 1;
+            let full = usize::from(block.count) == LONGEST_BLOCK;
+            match at.advance(instruction.length.into()) {
+                Some(next) if !instruction.ends_block && !full => at = next,
+                _ => break,
+            }
+        }
+        self.blocks.insert(key, block);
+        Ok(block)
+    }
+
+    /// Decodes the instruction at `key`. If it runs off the page, returns the bytes up to there.
+    fn decode_in_page(&mut self, cpu: &mut Cpu, key: Key) -> Result<Decoded, Vec<u8>> {
+        let head = self.pages.line(cpu, key);
+        if let Some(instruction) = decode(key, head) {
+            return Ok(instruction);
+        }
+        // The next line is taken only when needed: it may be data, which the guest writes often.
+        let mut bytes = head.to_vec();
+        let Some(next) = key.advance(bytes.len()) else { return Err(bytes) };
+        bytes.extend(self.pages.line(cpu, next));
+        decode(key, &bytes).ok_or(bytes)
+    }
+}
+
+/// Decodes one instruction, unless `bytes` ends first.
+fn decode(key: Key, bytes: &[u8]) -> Option<Decoded> {
+    let mut decoder = Decoder::new(key.bitness(), bytes, DecoderOptions::NONE);
+    let instruction = decoder.decode();
+    (decoder.last_error() != DecoderError::NoMoreBytes).then(|| Decoded::new(&instruction))
+}

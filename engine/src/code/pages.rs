@@ -1,0 +1,215 @@
+//! The pages that a vCPU has run code from, each with a copy of the lines that it decoded.
+//!
+//! A page that changes is forgotten and comes back under a new serial number. Whatever was made
+//! from its old bytes is keyed by the old number, so it is never found again and needs no undoing.
+
+use rustc_hash::FxHashMap;
+
+use crate::Cpu;
+use crate::cpu::Core;
+use crate::fault::Fault;
+use crate::memory::paging::PHYSICAL_BITS;
+use crate::memory::ram::Ram;
+use crate::memory::tlb::{Tlb, bank_of};
+use crate::memory::watch::{LINE_SIZE, Notice};
+use crate::memory::{Access, PAGE_MASK, PAGE_SHIFT, Privilege, left_in_page};
+
+/// Every page is forgotten when this many lines have been copied, or pages numbered.
+const LINE_LIMIT: usize = 128 * 1024;
+const SERIAL_LIMIT: u64 = 256 * 1024;
+
+/// Names an instruction: from the top, its page's serial number and frame, whether it runs in
+/// ring 3, its code width, and its offset in the page. No key is zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Key(pub u64);
+
+impl Key {
+    const WIDTH_SHIFT: u32 = PAGE_SHIFT;
+    const USER_SHIFT: u32 = Self::WIDTH_SHIFT + 2;
+    const FRAME_SHIFT: u32 = Self::USER_SHIFT + 1;
+    const SERIAL_SHIFT: u32 = Self::FRAME_SHIFT + PHYSICAL_BITS - PAGE_SHIFT;
+
+    fn page(serial: u64, frame: u64, privilege: Privilege, bitness: u32) -> Self {
+        Self(
+            serial << Self::SERIAL_SHIFT
+                | frame << Self::FRAME_SHIFT
+                | u64::from(privilege == Privilege::User) << Self::USER_SHIFT
+                | u64::from(bitness / 32) << Self::WIDTH_SHIFT,
+        )
+    }
+
+    fn frame(self) -> u64 {
+        (self.0 & ((1 << Self::SERIAL_SHIFT) - 1)) >> Self::FRAME_SHIFT
+    }
+
+    pub fn bitness(self) -> u32 {
+        16 << (self.0 >> Self::WIDTH_SHIFT & 3)
+    }
+
+    pub fn offset(self) -> usize {
+        (self.0 & PAGE_MASK) as usize
+    }
+
+    /// The key `bytes` further on, if that is in the same page.
+    pub fn advance(self, bytes: usize) -> Option<Self> {
+        (bytes < left_in_page(self.0)).then(|| Self(self.0 + bytes as u64))
+    }
+}
+
+#[derive(Default)]
+struct Page {
+    serial: u64,
+    /// Which lines have been copied.
+    lines: u64,
+    /// Those lines, in order.
+    copies: Vec<[u8; LINE_SIZE]>,
+    /// The value of `Pages::trust` when the copies were last known to be right.
+    trusted_at: u64,
+}
+
+impl Page {
+    fn matches(&self, ram: &Ram, frame: u64) -> bool {
+        let lines = (0..64).filter(|line| self.lines & 1 << line != 0);
+        lines.zip(&self.copies).all(|(line, copy)| read_line(ram, frame, line) == *copy)
+    }
+}
+
+fn read_line(ram: &Ram, frame: u64, line: usize) -> [u8; LINE_SIZE] {
+    let mut bytes = [0; LINE_SIZE];
+    if let Some(host) = ram.host(frame << PAGE_SHIFT | (line * LINE_SIZE) as u64) {
+        host.read(&mut bytes);
+    }
+    bytes
+}
+
+#[derive(Default)]
+pub(super) struct Pages {
+    by_frame: FxHashMap<u64, Page>,
+    last_serial: u64,
+    copied_lines: usize,
+    /// Moves on whenever memory may have changed unseen.
+    trust: u64,
+    /// Frames that other vCPUs may still be writing through their TLBs, each with the epoch that
+    /// they must all reach before that ends.
+    unsettled: Vec<(u64, u64)>,
+    /// The code width for which each bank of the TLB holds keys.
+    bitness: [u32; 2],
+}
+
+impl Pages {
+    pub fn is_full(&self) -> bool {
+        self.copied_lines >= LINE_LIMIT || self.last_serial >= SERIAL_LIMIT
+    }
+
+    /// Forgets everything. Serial numbers start again, so the caller must drop every key.
+    pub fn clear(&mut self, tlb: &mut Tlb) {
+        *self = Self::default();
+        tlb.flush_code();
+    }
+
+    pub fn distrust(&mut self, tlb: &mut Tlb) {
+        self.trust += 1;
+        tlb.flush_code();
+    }
+
+    #[inline]
+    pub fn synchronize(&mut self, cpu: &mut Cpu) {
+        let Cpu { ram, watcher, tlb, state, .. } = cpu;
+        ram.watch.read_mail(watcher, |notice| match notice {
+            Notice::Marked(frame) => write_protect(ram, tlb, frame),
+            Notice::Changed(frame) => self.forget(tlb, frame),
+            Notice::Overflow => {
+                self.by_frame.clear();
+                tlb.flush_all();
+            }
+        });
+        let bitness = &mut self.bitness[bank_of(Privilege::of_ring(state.cpl()))];
+        if std::mem::replace(bitness, state.bitness()) != state.bitness() {
+            tlb.flush_code();
+        }
+        let serialized = std::mem::take(&mut cpu.serialized);
+        if serialized && ram.watch.has_unseen_writes() {
+            self.distrust(tlb);
+        }
+        if !self.unsettled.is_empty() {
+            self.check_unsettled(ram, tlb, serialized);
+        }
+    }
+
+    fn check_unsettled(&mut self, ram: &Ram, tlb: &mut Tlb, serialized: bool) {
+        let obeyed = ram.watch.obeyed_by_all();
+        let mut unsettled = std::mem::take(&mut self.unsettled);
+        unsettled.retain(|&(frame, epoch)| {
+            let settled = epoch <= obeyed;
+            if (settled || serialized)
+                && self.by_frame.get(&frame).is_some_and(|page| !page.matches(ram, frame))
+            {
+                self.forget(tlb, frame);
+            }
+            !settled
+        });
+        self.unsettled = unsettled;
+    }
+
+    fn forget(&mut self, tlb: &mut Tlb, frame: u64) {
+        if self.by_frame.remove(&frame).is_some() {
+            tlb.flush_code();
+        }
+    }
+
+    /// The key of the instruction at `linear`, or the fault that fetching it raises.
+    #[inline(always)]
+    pub fn key(&mut self, core: &mut Core, linear: u64) -> Result<Key, Fault> {
+        match core.tlb.code_key(linear, core.privilege()) {
+            Some(key) => Ok(Key(key)),
+            None => self.map(core, linear),
+        }
+    }
+
+    #[cold]
+    fn map(&mut self, core: &mut Core, linear: u64) -> Result<Key, Fault> {
+        let privilege = core.privilege();
+        let translation = core.translate_access(linear, Access::Execute, privilege)?;
+        // An open bus reads as all ones, which is no instruction.
+        Fault::UD.unless(core.ram.host(translation.physical).is_some())?;
+        let frame = translation.physical >> PAGE_SHIFT;
+        if let Some(page) = self.by_frame.get_mut(&frame)
+            && std::mem::replace(&mut page.trusted_at, self.trust) != self.trust
+            && !page.matches(&core.ram, frame)
+        {
+            self.forget(&mut core.tlb, frame);
+        }
+        let page = self.by_frame.entry(frame).or_insert_with(|| {
+            self.last_serial += 1;
+            Page { serial: self.last_serial, trusted_at: self.trust, ..Page::default() }
+        });
+        let key = Key::page(page.serial, frame, privilege, core.state.bitness());
+        core.tlb.insert_code(translation.source, key.0);
+        Ok(Key(key.0 | linear & PAGE_MASK))
+    }
+
+    /// The bytes from `key` to the end of its line, which is watched from now on.
+    pub fn line(&mut self, cpu: &mut Cpu, key: Key) -> &[u8] {
+        let (frame, line) = (key.frame(), key.offset() / LINE_SIZE);
+        let page =
+            self.by_frame.get_mut(&frame).expect("a key is used only while its page is known");
+        let rank = (page.lines & ((1 << line) - 1)).count_ones() as usize;
+        if page.lines & 1 << line == 0 {
+            let epoch = cpu.ram.watch.mark(frame, 1 << line);
+            write_protect(&cpu.ram, &mut cpu.tlb, frame);
+            if !self.unsettled.iter().rev().take(8).any(|&entry| entry == (frame, epoch)) {
+                self.unsettled.push((frame, epoch));
+            }
+            page.lines |= 1 << line;
+            page.copies.insert(rank, read_line(&cpu.ram, frame, line));
+            self.copied_lines += 1;
+        }
+        &page.copies[rank][key.offset() % LINE_SIZE..]
+    }
+}
+
+fn write_protect(ram: &Ram, tlb: &mut Tlb, frame: u64) {
+    if let Some(host) = ram.host(frame << PAGE_SHIFT) {
+        tlb.write_protect(frame, host);
+    }
+}

@@ -1,0 +1,168 @@
+//! One vCPU: its architectural state, its PMU, and the engine's caches for it.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use cpuid::CpuidTable;
+use vpmu::Vpmu;
+
+use crate::bits::seg;
+use crate::code::CodeCache;
+use crate::counting::Tally;
+use crate::memory::tlb::Tlb;
+use crate::memory::watch::Watcher;
+use crate::{CpuState, Exception, Platform, Ram};
+
+/// One vCPU. Its state rests here under either executor; [`run`](Self::run) executes it.
+pub struct Cpu {
+    /// The core's registers.
+    pub state: CpuState,
+    /// The core's PMU. It is up to date whenever `run` is not running.
+    pub pmu: Vpmu,
+    /// An exception to deliver before the next instruction.
+    pub pending_exception: Option<Exception>,
+    pub(crate) cpuid: Arc<CpuidTable>,
+    pub(crate) apic_id: u32,
+    pub(crate) ram: Arc<Ram>,
+    pub(crate) watcher: Arc<Watcher>,
+    pub(crate) tlb: Tlb,
+    /// Taken out while the vCPU runs, since instructions are borrowed from it.
+    pub(crate) code: Option<Box<CodeCache>>,
+    pub(crate) tally: Tally,
+    /// The slice ends when `tally.instructions` reaches this.
+    pub(crate) slice_end: u64,
+    /// The value of `tally.instructions` at which interrupts are held back, by STI or MOV SS.
+    pub(crate) shadow_at: Option<u64>,
+    /// An interrupt was pending at the last poll, so setting IF must end the slice.
+    pub(crate) interrupt_waiting: bool,
+    /// A serialising instruction ran: code that others wrote must be seen from here on.
+    pub(crate) serialized: bool,
+    /// The DR6 bits of the data breakpoints that the current instruction has hit.
+    pub(crate) watchpoint_hits: u64,
+    /// How often the guest has flushed all or part of its TLB.
+    pub(crate) tlb_flushes: u64,
+}
+
+impl Cpu {
+    /// A vCPU in its reset state.
+    pub fn new(ram: Arc<Ram>, cpuid: Arc<CpuidTable>, pmu: Vpmu, apic_id: u32) -> Self {
+        Self {
+            state: CpuState::default(),
+            pmu,
+            pending_exception: None,
+            cpuid,
+            apic_id,
+            watcher: ram.watch.register(),
+            tlb: Tlb::new(ram.pages()),
+            ram,
+            code: None,
+            tally: Tally::default(),
+            slice_end: 0,
+            shadow_at: None,
+            interrupt_waiting: false,
+            serialized: false,
+            watchpoint_hits: 0,
+            tlb_flushes: 0,
+        }
+    }
+
+    /// Applies INIT: as a reset, but the FPU and most MSRs keep their values.
+    pub fn init(&mut self) {
+        let reset = CpuState::default();
+        self.state = CpuState {
+            gpr: reset.gpr,
+            rip: reset.rip,
+            rflags: reset.rflags,
+            segments: reset.segments,
+            tr: reset.tr,
+            ldtr: reset.ldtr,
+            gdtr: reset.gdtr,
+            idtr: reset.idtr,
+            cr0: reset.cr0,
+            cr2: 0,
+            cr3: 0,
+            cr4: 0,
+            efer: 0,
+            dr: reset.dr,
+            dr6: reset.dr6,
+            dr7: reset.dr7,
+            interrupt_shadow: false,
+            nmi_blocked: false,
+            halted: false,
+            ..self.state.clone()
+        };
+        self.pending_exception = None;
+        self.pmu.init();
+        self.flush_tlb();
+    }
+
+    /// Applies a start-up IPI, after [`init`](Self::init): real mode, at page `vector`.
+    pub fn startup(&mut self, vector: u8) {
+        let cs = &mut self.state.segments[seg::CS];
+        cs.selector = u16::from(vector) << 8;
+        cs.base = u64::from(vector) << 12;
+        self.state.rip = 0;
+    }
+
+    /// Forgets every cached address translation. Call it after another executor ran this vCPU.
+    pub fn flush_tlb(&mut self) {
+        self.tlb.flush_all();
+    }
+
+    /// Has cached code checked against memory, page by page, before it next runs.
+    ///
+    /// Call it after guest RAM may have changed without [`Ram::note_write`], as under KVM.
+    pub fn distrust_code(&mut self) {
+        if let Some(code) = &mut self.code {
+            code.distrust(&mut self.tlb);
+        }
+    }
+
+    /// How many instructions the engine has retired on this vCPU.
+    pub fn instructions(&self) -> u64 {
+        self.tally.instructions
+    }
+
+    /// How many branches, taken or not, the engine has retired on this vCPU.
+    pub fn branches(&self) -> u64 {
+        self.tally.branches
+    }
+
+    /// How often the guest has flushed all or part of its TLB in the engine.
+    ///
+    /// If this moved, another executor's TLB for the vCPU is stale.
+    pub fn tlb_flushes(&self) -> u64 {
+        self.tlb_flushes
+    }
+
+    /// Makes the current instruction the last before events are looked at again.
+    pub(crate) fn end_slice(&mut self) {
+        self.slice_end = 0;
+    }
+
+    /// Marks the current instruction as serialising.
+    pub(crate) fn serialize(&mut self) {
+        self.serialized = true;
+        self.end_slice();
+    }
+}
+
+/// A [`Cpu`] while it runs, joined to its machine.
+pub(crate) struct Core<'a> {
+    pub cpu: &'a mut Cpu,
+    pub platform: &'a mut dyn Platform,
+}
+
+impl Deref for Core<'_> {
+    type Target = Cpu;
+
+    fn deref(&self) -> &Cpu {
+        self.cpu
+    }
+}
+
+impl DerefMut for Core<'_> {
+    fn deref_mut(&mut self) -> &mut Cpu {
+        self.cpu
+    }
+}

@@ -1,0 +1,49 @@
+//! From a linear address to bytes: paging, the TLB, RAM, and the watch on pages that hold code.
+
+mod access;
+pub(crate) mod paging;
+pub(crate) mod ram;
+pub(crate) mod tlb;
+pub(crate) mod watch;
+
+pub(crate) const PAGE_SHIFT: u32 = 12;
+pub(crate) const PAGE_SIZE: u64 = 1 << PAGE_SHIFT;
+pub(crate) const PAGE_MASK: u64 = PAGE_SIZE - 1;
+
+/// What an access does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Access {
+    Read,
+    Write,
+    Execute,
+}
+
+/// On whose behalf an access is made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Privilege {
+    /// Code in ring 3.
+    User,
+    /// Code in rings 0 to 2.
+    Supervisor,
+    /// The processor itself, reading a descriptor table or building an interrupt frame.
+    Implicit,
+}
+
+impl Privilege {
+    #[inline(always)]
+    pub fn of_ring(ring: u8) -> Self {
+        if ring == 3 { Self::User } else { Self::Supervisor }
+    }
+}
+
+/// How many bytes there are from `address` to the end of its page.
+#[inline]
+pub(crate) fn left_in_page(address: u64) -> usize {
+    (PAGE_SIZE - (address & PAGE_MASK)) as usize
+}
+
+/// Whether `address` is canonical for 48-bit linear addresses.
+#[inline]
+pub(crate) fn is_canonical(address: u64) -> bool {
+    ((address as i64) << 16 >> 16) as u64 == address
+}

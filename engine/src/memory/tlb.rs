@@ -1,0 +1,212 @@
+//! The software TLB: direct-mapped tables from linear pages to host memory and to decoded code.
+//!
+//! A tag is the negated page address, so an address hits if adding the tag leaves an offset
+//! within a page. The slot is chosen by an access's last byte and the tag tested against its
+//! first, so one that crosses a page misses at no extra cost. Translated code reads these tables.
+#![allow(unsafe_code, reason = "a hit yields a pointer into guest RAM")]
+
+use rustc_hash::FxHashSet;
+
+use super::ram::HostPtr;
+use super::{Access, PAGE_MASK, PAGE_SHIFT, PAGE_SIZE, Privilege};
+
+/// Sixteen bits of the page number choose a slot. Only slots in use are ever resident or swept.
+const SLOTS: usize = 1 << 16;
+
+/// The tables of one privilege level.
+#[repr(C)]
+pub(crate) struct Bank {
+    pub read_tag: [u64; SLOTS],
+    pub write_tag: [u64; SLOTS],
+    /// Added to a linear address that hit, gives the host's address.
+    pub host_offset: [u64; SLOTS],
+    pub execute_tag: [u64; SLOTS],
+    /// Added to a linear address that hit, gives its key in the code cache.
+    pub key_offset: [u64; SLOTS],
+}
+
+impl Bank {
+    fn clear(&mut self, slot: u16) {
+        for tags in [&mut self.read_tag, &mut self.write_tag, &mut self.execute_tag] {
+            // Looking first keeps untouched parts of the tables out of memory.
+            if tags[usize::from(slot)] != empty_tag(slot) {
+                tags[usize::from(slot)] = empty_tag(slot);
+            }
+        }
+    }
+}
+
+/// Zero is the tag of page 0, which can only be looked up in the first two slots.
+const fn empty_tag(slot: u16) -> u64 {
+    if slot < 2 { (2 * PAGE_SIZE).wrapping_neg() } else { 0 }
+}
+
+#[inline(always)]
+fn slot_of(address: u64) -> u16 {
+    (address >> PAGE_SHIFT) as u16
+}
+
+#[inline(always)]
+pub(crate) fn bank_of(privilege: Privilege) -> usize {
+    usize::from(privilege == Privilege::User)
+}
+
+/// A translated page, as the TLB needs to know it.
+#[derive(Clone, Copy)]
+pub(crate) struct Source {
+    pub linear: u64,
+    pub privilege: Privilege,
+    pub global: bool,
+    /// The size of the page that maps it, as a shift.
+    pub page_shift: u32,
+}
+
+pub(crate) struct Tlb {
+    banks: Box<[Bank; 2]>,
+    /// The (bank, slot) of entries that a CR3 write drops, and of those that it keeps.
+    local: Vec<(u8, u16)>,
+    global: Vec<(u8, u16)>,
+    executable: Vec<(u8, u16)>,
+    /// The large pages with pieces in the tables, as (shift, number): INVLPG drops all pieces.
+    large_pages: FxHashSet<(u32, u64)>,
+    /// For each bank and page frame, the only slot that may map it for writing.
+    write_slot: [Vec<u16>; 2],
+}
+
+impl Tlb {
+    pub fn new(frames: usize) -> Self {
+        // SAFETY: the banks are arrays of integers, for which zero is a valid value.
+        let mut banks: Box<[Bank; 2]> = unsafe { Box::new_zeroed().assume_init() };
+        for bank in banks.iter_mut() {
+            bank.clear(0);
+            bank.clear(1);
+        }
+        Self {
+            banks,
+            local: Vec::new(),
+            global: Vec::new(),
+            executable: Vec::new(),
+            large_pages: FxHashSet::default(),
+            write_slot: [vec![0; frames], vec![0; frames]],
+        }
+    }
+
+    /// Where `length` bytes at `linear` lie, if they are in one cached page. `length` is 1 to 4096.
+    #[inline(always)]
+    pub fn data(
+        &self,
+        linear: u64,
+        length: usize,
+        access: Access,
+        privilege: Privilege,
+    ) -> Option<HostPtr> {
+        let bank = &self.banks[bank_of(privilege)];
+        let slot =
+            usize::from(slot_of(linear.wrapping_add((length as u64).wrapping_sub(1) & PAGE_MASK)));
+        let tag = if access == Access::Write { bank.write_tag[slot] } else { bank.read_tag[slot] };
+        (linear.wrapping_add(tag) < PAGE_SIZE).then(|| {
+            // SAFETY: `insert_data` set this tag and this offset together, from a `HostPtr`.
+            unsafe { HostPtr::from_address(linear.wrapping_add(bank.host_offset[slot])) }
+        })
+    }
+
+    /// The code cache's key for the instruction at `linear`, if its page is cached.
+    #[inline(always)]
+    pub fn code_key(&self, linear: u64, privilege: Privilege) -> Option<u64> {
+        let bank = &self.banks[bank_of(privilege)];
+        let slot = usize::from(slot_of(linear));
+        (linear.wrapping_add(bank.execute_tag[slot]) < PAGE_SIZE)
+            .then(|| linear.wrapping_add(bank.key_offset[slot]))
+    }
+
+    /// Caches the page of `source.linear`, which `host` points into, as page frame `frame`.
+    pub fn insert_data(&mut self, source: Source, host: HostPtr, frame: u64, writable: bool) {
+        let (index, slot) = self.track(source);
+        let page = source.linear & !PAGE_MASK;
+        let host_page = host.address() & !PAGE_MASK;
+        if writable {
+            self.write_protect_in(index, frame, host_page);
+            self.write_slot[index][frame as usize] = slot;
+        }
+        let (bank, at) = (&mut self.banks[index], usize::from(slot));
+        bank.read_tag[at] = page.wrapping_neg();
+        bank.write_tag[at] = if writable { page.wrapping_neg() } else { empty_tag(slot) };
+        bank.host_offset[at] = host_page.wrapping_sub(page);
+    }
+
+    /// Caches the page of `source.linear` as the code whose first byte has key `page_key`.
+    pub fn insert_code(&mut self, source: Source, page_key: u64) {
+        if self.executable.len() >= SLOTS {
+            self.flush_code();
+        }
+        let (index, slot) = self.track(source);
+        self.executable.push((index as u8, slot));
+        let page = source.linear & !PAGE_MASK;
+        self.banks[index].execute_tag[usize::from(slot)] = page.wrapping_neg();
+        self.banks[index].key_offset[usize::from(slot)] = page_key.wrapping_sub(page);
+    }
+
+    /// Remembers an entry that is about to be made, for the flushes.
+    fn track(&mut self, source: Source) -> (usize, u16) {
+        if self.local.len().max(self.global.len()).max(self.large_pages.len()) >= 2 * SLOTS {
+            self.flush_all();
+        }
+        let (index, slot) = (bank_of(source.privilege), slot_of(source.linear));
+        if source.global { &mut self.global } else { &mut self.local }.push((index as u8, slot));
+        if source.page_shift > PAGE_SHIFT {
+            self.large_pages.insert((source.page_shift, source.linear >> source.page_shift));
+        }
+        (index, slot)
+    }
+
+    /// Sends later writes to page frame `frame`, which lies at `host`, down the slow path.
+    pub fn write_protect(&mut self, frame: u64, host: HostPtr) {
+        (0..2).for_each(|index| self.write_protect_in(index, frame, host.address() & !PAGE_MASK));
+    }
+
+    fn write_protect_in(&mut self, index: usize, frame: u64, host_page: u64) {
+        let slot = self.write_slot[index][frame as usize];
+        let (bank, at) = (&mut self.banks[index], usize::from(slot));
+        if bank.host_offset[at].wrapping_sub(bank.write_tag[at]) == host_page {
+            bank.write_tag[at] = empty_tag(slot);
+        }
+    }
+
+    /// INVLPG.
+    pub fn flush_page(&mut self, linear: u64) {
+        let mut shift = PAGE_SHIFT;
+        for large in [21, 22, 30] {
+            if self.large_pages.remove(&(large, linear >> large)) {
+                shift = large;
+            }
+        }
+        if shift == 30 {
+            return self.flush_all();
+        }
+        let first = slot_of(linear >> shift << shift);
+        for bank in self.banks.iter_mut() {
+            (0..1 << (shift - PAGE_SHIFT)).for_each(|piece| bank.clear(first + piece));
+        }
+    }
+
+    /// Drops what a write to CR3 drops.
+    pub fn flush_local(&mut self) {
+        for (index, slot) in self.local.drain(..) {
+            self.banks[usize::from(index)].clear(slot);
+        }
+    }
+
+    pub fn flush_all(&mut self) {
+        self.local.append(&mut self.global);
+        self.flush_local();
+        self.executable.clear();
+        self.large_pages.clear();
+    }
+
+    /// Drops the entries that lead to decoded code.
+    pub fn flush_code(&mut self) {
+        for (index, slot) in self.executable.drain(..) {
+            self.banks[usize::from(index)].execute_tag[usize::from(slot)] = empty_tag(slot);
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! The run loop: slices of instructions, with events delivered between them.
+//!
+//! Within a slice nothing changes that the loop cares about: not the ring, the code width or the
+//! PMU's settings, and no counter overflows. An instruction that changes one ends the slice.
+
+use std::fmt;
+
+use crate::bits::{dr7, rflags};
+use crate::code::CodeCache;
+use crate::cpu::Core;
+use crate::decode::{Decoded, MAX_LENGTH};
+use crate::fault::Fault;
+use crate::system::interrupt::Event;
+use crate::{Cpu, Exception, Platform, Unsupported};
+
+/// The most instructions that run between two polls of the platform.
+pub(crate) const SLICE: u64 = 8192;
+
+/// What a slice that ended without retiring its last instruction is charged to the budget, so
+/// that a guest which only faults, or only copies memory, still gives the vCPU back.
+const UNRETIRED_COST: u64 = 64;
+
+/// Why [`Cpu::run`] returned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    /// The instruction budget is used up.
+    Budget,
+    /// The platform asked for the vCPU back, or the caller's condition holds.
+    Stopped,
+    /// The core is halted and nothing that would wake it is pending.
+    Halted,
+    /// The engine lacks this instruction. The guest gets #UD when it runs on.
+    UnknownInstruction(InstructionBytes),
+    /// The instruction needs a feature that the engine lacks. The guest cannot go on.
+    Unsupported(Unsupported, InstructionBytes),
+    /// An exception could not be delivered, nor could the double fault after it.
+    TripleFault,
+}
+
+/// An instruction's address and encoding, for a report.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct InstructionBytes {
+    /// The instruction's linear address.
+    pub address: u64,
+    bytes: [u8; MAX_LENGTH],
+    length: usize,
+}
+
+impl fmt::Display for InstructionBytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#x}:", self.address)?;
+        self.bytes[..self.length].iter().try_for_each(|byte| write!(f, " {byte:02x}"))
+    }
+}
+
+impl Cpu {
+    /// Runs the guest for at most `budget` instructions.
+    pub fn run(&mut self, platform: &mut dyn Platform, budget: u64) -> Exit {
+        self.run_until(platform, budget, &mut |_| false)
+    }
+
+    /// As [`run`](Self::run), but stops once `done` holds.
+    ///
+    /// `done` is asked after each slice, with the PMU up to date and before any event is
+    /// delivered. Every ring change, IRET, HLT, MSR access and counter overflow ends a slice.
+    pub fn run_until(
+        &mut self,
+        platform: &mut dyn Platform,
+        budget: u64,
+        done: &mut dyn FnMut(&Cpu) -> bool,
+    ) -> Exit {
+        let mut code = self.code.take().unwrap_or_default();
+        self.watcher.enter();
+        code.synchronize(self);
+        let exit = Core { cpu: self, platform }.run(&mut code, budget, done);
+        self.watcher.leave();
+        self.code = Some(code);
+        exit
+    }
+
+    /// The instruction at RIP, or as many of its bytes as are mapped.
+    fn instruction_bytes(&self) -> InstructionBytes {
+        let address = self.state.linear_rip();
+        let mut bytes = [0; MAX_LENGTH];
+        let mapped = self.peek(address, &mut bytes);
+        let options = iced_x86::DecoderOptions::NONE;
+        let decoded =
+            iced_x86::Decoder::new(self.state.bitness(), &bytes[..mapped], options).decode();
+        let length = if decoded.is_invalid() { mapped } else { decoded.len() };
+        InstructionBytes { address, bytes, length }
+    }
+}
+
+impl Core<'_> {
+    fn run(
+        &mut self,
+        code: &mut CodeCache,
+        mut budget: u64,
+        done: &mut dyn FnMut(&Cpu) -> bool,
+    ) -> Exit {
+        while budget > 0 {
+            if let Err(exit) = self.deliver_events() {
+                return exit;
+            }
+            code.synchronize(self.cpu);
+            let before = self.tally.instructions;
+            let outcome = self.run_slice(code, budget);
+            budget -= self.tally.instructions - before;
+            if let Err(fault) = outcome {
+                budget = budget.saturating_sub(UNRETIRED_COST);
+                if let Err(exit) = self.raise(fault) {
+                    return exit;
+                }
+            }
+            if done(self.cpu) {
+                return Exit::Stopped;
+            }
+        }
+        Exit::Budget
+    }
+
+    /// Delivers what is due at this instruction boundary, in the architecture's order.
+    fn deliver_events(&mut self) -> Result<(), Exit> {
+        if let Some(exception) = self.pending_exception.take() {
+            self.deliver_event(Event::Exception(exception))?;
+        }
+        let pending = self.platform.poll();
+        if pending.stop {
+            return Err(Exit::Stopped);
+        }
+        let nmi = pending.nmi && !self.state.nmi_blocked;
+        self.interrupt_waiting = pending.interrupt || nmi;
+        if nmi && !self.state.interrupt_shadow {
+            self.platform.take_nmi();
+            self.state.nmi_blocked = true;
+            self.deliver_event(Event::External(Exception::NMI))?;
+        } else if pending.interrupt
+            && self.state.accepts_interrupts()
+            && let Some(vector) = self.platform.take_interrupt()
+        {
+            self.deliver_event(Event::External(vector))?;
+        }
+        if self.state.halted { Err(Exit::Halted) } else { Ok(()) }
+    }
+
+    fn deliver_event(&mut self, event: Event) -> Result<(), Exit> {
+        self.deliver_or_escalate(event).map_err(|fault| match fault {
+            Fault::Unsupported(what) => Exit::Unsupported(what, self.instruction_bytes()),
+            _ => Exit::TripleFault,
+        })
+    }
+
+    /// Turns a fault into the exception that the guest gets next.
+    fn raise(&mut self, fault: Fault) -> Result<(), Exit> {
+        match fault {
+            Fault::Exception(exception) => self.pending_exception = Some(exception),
+            Fault::Unfinished => {}
+            Fault::UnknownInstruction => {
+                self.pending_exception =
+                    Some(Exception { vector: Exception::UD, error_code: None });
+                return Err(Exit::UnknownInstruction(self.instruction_bytes()));
+            }
+            Fault::Unsupported(what) => {
+                return Err(Exit::Unsupported(what, self.instruction_bytes()));
+            }
+        }
+        Ok(())
+    }
+
+    fn run_slice(&mut self, code: &mut CodeCache, budget: u64) -> Result<(), Fault> {
+        let start = self.tally.instructions;
+        let shadowed = self.state.interrupt_shadow;
+        let longest = if shadowed && self.interrupt_waiting { 1 } else { SLICE.min(budget) };
+        self.shadow_at = None;
+        self.slice_end = start + self.begin_counting().min(longest);
+
+        let outcome = if self.state.flag(rflags::TF) || self.state.dr7 & dr7::ENABLES != 0 {
+            self.run_debugged(code)
+        } else {
+            // With no breakpoint to suppress, RF would only be cleared one instruction later.
+            self.state.rflags &= !rflags::RF;
+            self.run_blocks(code)
+        };
+        self.state.interrupt_shadow = self.shadow_at == Some(self.tally.instructions);
+        self.settle_pmu();
+        outcome
+    }
+
+    fn run_blocks(&mut self, code: &mut CodeCache) -> Result<(), Fault> {
+        while self.tally.instructions < self.slice_end {
+            let block = code.block(self)?;
+            self.interpret(code.instructions(block))?;
+        }
+        Ok(())
+    }
+
+    /// Interprets `instructions` to their end or to the slice's.
+    pub(crate) fn interpret(&mut self, instructions: &[Decoded]) -> Result<(), Fault> {
+        for instruction in instructions {
+            self.execute(instruction)?;
+            if self.tally.instructions >= self.slice_end {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Executes the instruction at RIP. Its handler sees RIP already past it.
+    #[inline(always)]
+    pub(crate) fn execute(&mut self, instruction: &Decoded) -> Result<(), Fault> {
+        let rip = self.state.rip;
+        self.state.rip = rip.wrapping_add(instruction.length.into());
+        let outcome = (instruction.handler)(self, instruction);
+        match outcome {
+            Ok(()) => self.tally.instructions += 1,
+            Err(_) => self.state.rip = rip,
+        }
+        outcome
+    }
+}
