@@ -11,7 +11,7 @@ use crate::code::CodeCache;
 use crate::counting::Tally;
 use crate::memory::tlb::Tlb;
 use crate::memory::watch::Watcher;
-use crate::{CpuState, Exception, Platform, Ram};
+use crate::{CpuState, Exception, Platform, Ram, fpu};
 
 /// One vCPU. Its state rests here under either executor; [`run`](Self::run) executes it.
 pub struct Cpu {
@@ -28,6 +28,7 @@ pub struct Cpu {
     pub(crate) tlb: Tlb,
     /// Taken out while the vCPU runs, since instructions are borrowed from it.
     pub(crate) code: Option<Box<CodeCache>>,
+    pub(crate) host_fpu: fpu::Host,
     pub(crate) tally: Tally,
     /// The slice ends when `tally.instructions` reaches this.
     pub(crate) slice_end: u64,
@@ -50,6 +51,7 @@ impl Cpu {
             state: CpuState::default(),
             pmu,
             pending_exception: None,
+            host_fpu: fpu::Host::new(&cpuid),
             cpuid,
             apic_id,
             watcher: ram.watch.register(),

@@ -4,7 +4,7 @@ use iced_x86::{CodeSize, FlowControl, Instruction, OpKind, Register};
 
 use crate::cpu::Core;
 use crate::fault::Fault;
-use crate::interpret;
+use crate::{fpu, interpret};
 
 pub(crate) const MAX_LENGTH: usize = 15;
 
@@ -124,6 +124,8 @@ pub(crate) struct Decoded {
     pub length: u8,
     /// The next instruction in memory need not be the next to run.
     pub ends_block: bool,
+    /// Set for the instructions that are the FPU's.
+    pub fpu: Option<fpu::Op>,
     /// As decoded at address zero.
     pub instruction: Instruction,
 }
@@ -138,7 +140,11 @@ impl Decoded {
                 instruction.near_branch_target().wrapping_sub(instruction.next_ip())
             }),
         };
-        let handler = interpret::handler(instruction, &operands);
+        let fpu = fpu::Op::decode(instruction);
+        let handler = match fpu {
+            Some(_) => Some(fpu::execute as Handler),
+            None => interpret::handler(instruction, &operands),
+        };
         Self {
             handler: handler.unwrap_or(|_, _| Err(Fault::UnknownInstruction)),
             operands,
@@ -146,6 +152,7 @@ impl Decoded {
             immediate,
             length: instruction.len().max(1) as u8,
             ends_block: instruction.flow_control() != FlowControl::Next,
+            fpu,
             instruction: *instruction,
         }
     }

@@ -41,6 +41,9 @@ pub enum Unsupported {
     /// IRET with VM set.
     #[error("virtual-8086 mode")]
     Virtual8086,
+    /// The host refused to map a memfd as executable.
+    #[error("executable memory, which this host refuses (see the sysctl vm.memfd_noexec)")]
+    NoExecutableMemory,
 }
 
 /// Why an instruction did not retire. RIP goes back to it in every case.

@@ -6,10 +6,12 @@
 
 pub mod bits;
 mod code;
+mod code_memory;
 mod counting;
 mod cpu;
 mod decode;
 mod fault;
+mod fpu;
 mod interpret;
 mod memory;
 mod platform;

@@ -1,0 +1,116 @@
+//! Memory for the host code that the engine generates.
+//!
+//! One memfd is mapped twice, once writable and once executable, so that no address is ever both
+//! and adding code takes no system call.
+#![allow(unsafe_code, reason = "maps memory and writes to it by pointer")]
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::ptr::{self, NonNull};
+
+/// Each piece of code starts on an instruction-fetch boundary.
+const ALIGNMENT: usize = 16;
+
+/// A bounded buffer of executable code, filled from the front and emptied all at once.
+pub(crate) struct CodeMemory {
+    writable: Mapping,
+    executable: Mapping,
+    used: usize,
+}
+
+impl CodeMemory {
+    /// Reserves `capacity` bytes. The host backs a page only once it is written.
+    pub(crate) fn new(capacity: usize) -> io::Result<Self> {
+        // SAFETY: the name is a C string, and the call touches no other memory.
+        let fd = unsafe { libc::memfd_create(c"perfvisor-code".as_ptr(), libc::MFD_CLOEXEC) };
+        if fd < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        let file = unsafe { File::from_raw_fd(fd) };
+        file.set_len(capacity as u64)?;
+        Ok(Self {
+            writable: Mapping::new(&file, capacity, libc::PROT_READ | libc::PROT_WRITE)?,
+            executable: Mapping::new(&file, capacity, libc::PROT_READ | libc::PROT_EXEC)?,
+            used: 0,
+        })
+    }
+
+    /// Adds `code` and returns the address at which it runs, or `None` if it does not fit.
+    pub(crate) fn append(&mut self, code: &[u8]) -> Option<NonNull<u8>> {
+        if code.len() > self.writable.len.saturating_sub(self.used) {
+            return None;
+        }
+        // SAFETY: the check above keeps `used..used + code.len()` inside both mappings. No
+        // reference into either mapping is ever made, so `code` cannot overlap them.
+        let entry = unsafe {
+            let destination = self.writable.start.add(self.used);
+            ptr::copy_nonoverlapping(code.as_ptr(), destination.as_ptr(), code.len());
+            self.executable.start.add(self.used)
+        };
+        self.used = (self.used + code.len()).next_multiple_of(ALIGNMENT).min(self.writable.len);
+        Some(entry)
+    }
+
+    /// Makes all the space available again. No address returned so far may be run afterwards.
+    pub(crate) fn clear(&mut self) {
+        self.used = 0;
+    }
+}
+
+/// One shared mapping of a whole file.
+struct Mapping {
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: a mapping belongs to the process, not to the thread that made it.
+unsafe impl Send for Mapping {}
+
+impl Mapping {
+    fn new(file: &File, len: usize, protection: libc::c_int) -> io::Result<Self> {
+        // SAFETY: the kernel picks the address, so no existing mapping is replaced.
+        let start = unsafe {
+            libc::mmap(ptr::null_mut(), len, protection, libc::MAP_SHARED, file.as_raw_fd(), 0)
+        };
+        match NonNull::new(start.cast()) {
+            Some(mapped) if start != libc::MAP_FAILED => Ok(Self { start: mapped, len }),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `new` mapped, and its owner is going away.
+        unsafe { libc::munmap(self.start.as_ptr().cast(), self.len) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// `mov eax, value; ret`
+    fn returning(value: u8) -> [u8; 6] {
+        [0xB8, value, 0, 0, 0, 0xC3]
+    }
+
+    fn call(entry: NonNull<u8>) -> u32 {
+        // SAFETY: the tests pass only what `returning` made, which has this signature.
+        unsafe { std::mem::transmute::<NonNull<u8>, extern "sysv64" fn() -> u32>(entry)() }
+    }
+
+    #[test]
+    fn fills_up_and_starts_again() {
+        let mut memory = CodeMemory::new(4096).unwrap();
+        let entries: Vec<_> = (0..=255).map(|n| memory.append(&returning(n)).unwrap()).collect();
+        assert!(entries.iter().map(|&entry| call(entry)).eq(0..=255));
+        assert_eq!(memory.append(&returning(0)), None);
+
+        memory.clear();
+        let entry = memory.append(&returning(42)).unwrap();
+        assert_eq!((entry, call(entry)), (entries[0], 42));
+    }
+}
