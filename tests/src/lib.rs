@@ -18,6 +18,7 @@ mod binary;
 mod kernel;
 mod needs;
 mod output;
+pub mod perf;
 mod scratch;
 mod vm;
 
