@@ -14,6 +14,7 @@ pub mod rtc;
 pub mod serial;
 mod sync;
 pub mod system_control;
+pub mod virtio;
 
 pub use msi::{Msi, MsiSink};
 pub use ram::{GuestRam, GuestRamError, WriteWatch, allocate_ram, watch_writes};

@@ -1,0 +1,80 @@
+//! virtio-fs (virtio 1.2, section 5.11): the host's files, served to the guest by FUSE.
+//!
+//! The guest's kernel is not trusted, so every rule is enforced here. They rest on three habits:
+//!
+//! - The host resolves one name at a time, relative to a descriptor, and never follows a symbolic
+//!   link or `..`. The guest resolves those within what it has been shown.
+//! - Every node belongs to one share, known by the identity of its folder and not by its path.
+//! - A file is examined through an `O_PATH` descriptor, and that very file is then opened, so the
+//!   host never opens a device, a FIFO or a socket.
+
+mod abi;
+mod attributes;
+mod exports;
+mod files;
+mod names;
+mod nodes;
+mod server;
+#[cfg(test)]
+mod tests;
+
+use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
+
+pub use exports::{ExportError, Exports, NEVER_EXPORTED, PRIVATE, Share};
+pub use server::Limits;
+use server::Server;
+
+use super::{Description, Device, DriverError, Interest, Virtqueue};
+
+const CLASS_STORAGE_OTHER: u32 = 0x01_80_00;
+const TAG_SIZE: usize = 36;
+/// The high-priority queue, then one request queue. A request has a descriptor for each page.
+const QUEUE_SIZES: [u16; 2] = [64, 256];
+
+/// The device.
+pub struct FileSystem {
+    tag: &'static str,
+    server: Server,
+    request: Vec<u8>,
+    reply: Vec<u8>,
+}
+
+impl FileSystem {
+    /// Serves `exports` to a guest that mounts `tag`.
+    pub fn new(tag: &'static str, exports: Exports, limits: Limits) -> Self {
+        assert!(tag.len() <= TAG_SIZE, "the tag {tag:?} is too long");
+        Self { tag, server: Server::new(exports, limits), request: Vec::new(), reply: Vec::new() }
+    }
+}
+
+impl Device for FileSystem {
+    fn describe(&self) -> Description {
+        let num_request_queues = QUEUE_SIZES.len() as u32 - 1;
+        let mut config = self.tag.as_bytes().to_vec();
+        config.resize(TAG_SIZE, 0);
+        config.extend(num_request_queues.to_le_bytes());
+        Description {
+            name: "virtio-fs",
+            id: VIRTIO_ID_FS as u16,
+            class: CLASS_STORAGE_OTHER,
+            features: 0,
+            queue_sizes: QUEUE_SIZES.into(),
+            config,
+        }
+    }
+
+    fn process(&mut self, queues: &mut [Virtqueue]) -> Result<Option<Interest>, DriverError> {
+        for queue in queues {
+            while let Some(chain) = queue.pop()? {
+                queue.read(&chain, server::MAX_REQUEST, &mut self.request)?;
+                self.server.serve(&self.request, &mut self.reply);
+                queue.complete(chain, &self.reply)?;
+            }
+        }
+        Ok(None)
+    }
+
+    fn reset(&mut self) {
+        self.server.reset();
+    }
+}

@@ -1,0 +1,59 @@
+//! Virtio 1.2 devices on the modern PCI transport.
+//!
+//! [`VirtioPci`] serves the registers on the vCPU's thread. Each [`Device`] runs on a thread of its
+//! own, so that slow host I/O never holds up a vCPU.
+
+mod console;
+pub mod fs;
+mod pci;
+mod queue;
+#[cfg(test)]
+mod tests;
+mod worker;
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+pub use console::Port;
+pub use pci::VirtioPci;
+pub use queue::{Chain, DriverError, Virtqueue};
+use rustix::event::PollFlags;
+
+/// What the transport tells the guest about a device.
+#[derive(Clone, Debug)]
+pub struct Description {
+    /// The name of the device's thread, and of the device in messages.
+    pub name: &'static str,
+    /// The virtio device ID.
+    pub id: u16,
+    /// The PCI class code.
+    pub class: u32,
+    /// The device's own feature bits. The transport adds those that it implements.
+    pub features: u64,
+    /// The largest size of each queue, a power of two.
+    pub queue_sizes: Vec<u16>,
+    /// The device-specific configuration, which the guest can only read.
+    pub config: Vec<u8>,
+}
+
+/// A host descriptor that a device waits on.
+pub struct Interest {
+    /// The descriptor.
+    pub fd: Arc<OwnedFd>,
+    /// What to wait for.
+    pub events: PollFlags,
+}
+
+/// The device-specific half of a virtio device.
+pub trait Device: Send + 'static {
+    /// Describes the device. Called once.
+    fn describe(&self) -> Description;
+
+    /// Does what can be done without waiting, and says what else should wake the device.
+    ///
+    /// Called after the guest notifies any queue. An error stops the device until it is reset.
+    fn process(&mut self, queues: &mut [Virtqueue]) -> Result<Option<Interest>, DriverError>;
+
+    /// Drops whatever belongs to the driver that has just reset the device.
+    fn reset(&mut self);
+}
