@@ -2,9 +2,11 @@
 
 mod build {
     pub mod builtin;
+    pub mod linux;
     pub mod program;
 }
 
 fn main() {
     build::builtin::build();
+    build::linux::build();
 }

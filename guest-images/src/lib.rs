@@ -3,6 +3,9 @@
 /// The built-in guest: a 64-bit ELF file with symbols, loaded by its Multiboot 1 address fields.
 pub static BUILTIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/builtin"));
 
+/// The first process of a guest that runs a host command: a static Linux executable.
+pub static INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/perfvisor-init"));
+
 // `build.rs` compiles the guests. These never-enabled modules only lead `cargo fmt` to their source.
 #[cfg(false)]
 #[path = "../builtin/main.rs"]

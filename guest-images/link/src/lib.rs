@@ -1,0 +1,21 @@
+//! What Perfvisor and its guest init say to each other, over one byte stream.
+//!
+//! The init says [`Message::Ready`], the host answers with a [`Job`], and the init ends with
+//! [`Message::Exit`]. In between, the command's standard streams share the link. Both ends come from
+//! one build, so the format has no version.
+
+mod link;
+mod message;
+#[cfg(test)]
+mod tests;
+mod wire;
+
+pub use link::Link;
+pub use message::{Job, Message, Mount, Stream, WindowSize};
+
+/// The virtio-fs tag of the host's files.
+pub const FILE_SYSTEM_TAG: &str = "perfvisor";
+/// The folder of the initramfs whose kernel modules the init loads, in the order of their names.
+pub const MODULE_FOLDER: &str = "/modules";
+/// Starts the line that the init prints on the console when it fails before the link is up.
+pub const CONSOLE_PREFIX: &str = "perfvisor-init: ";

@@ -1,0 +1,171 @@
+//! The messages, and their encoding.
+
+use std::ffi::OsString;
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::wire::{Wire, malformed, wire_struct};
+
+/// One of the command's standard streams.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stream {
+    /// From the host to the command.
+    Input,
+    /// From the command to the host.
+    Output,
+    /// From the command to the host.
+    Error,
+}
+
+/// The size of a terminal, in characters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WindowSize {
+    /// The height.
+    pub rows: u16,
+    /// The width.
+    pub columns: u16,
+}
+
+/// A host folder to mount at the same path.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mount {
+    /// An absolute path.
+    pub path: PathBuf,
+    /// Whether the host accepts changes to it.
+    pub is_writable: bool,
+}
+
+/// A command, and the surroundings that it runs in.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Job {
+    /// The program and its arguments.
+    pub arguments: Vec<OsString>,
+    /// The whole environment.
+    pub environment: Vec<(OsString, OsString)>,
+    /// The current directory.
+    pub directory: PathBuf,
+    /// The file mode creation mask.
+    pub umask: u32,
+    /// The root, then the shares, each after those that hold it.
+    pub mounts: Vec<Mount>,
+    /// Folders to make among the guest's own, because the environment names them.
+    pub folders: Vec<PathBuf>,
+    /// Present if the input and the output are a terminal.
+    pub terminal: Option<WindowSize>,
+    /// Whether errors go to the output, so that the two stay in order.
+    pub merges_errors: bool,
+    /// The time since the epoch. The RTC is only good to a second, which is too little for `make`.
+    pub now: Duration,
+}
+
+/// Anything but the traffic of the streams.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Message {
+    /// To the host: the init is listening.
+    Ready,
+    /// To the guest: run this.
+    Start(Job),
+    /// To the guest: send this signal to the command's process group.
+    Signal(u8),
+    /// To the guest: the terminal has changed its size.
+    Resize(WindowSize),
+    /// To the host: the streams have ended, and the files are written.
+    Exit {
+        /// The status for Perfvisor to exit with.
+        status: u8,
+        /// Why the command could not be run, if it could not.
+        failure: Option<String>,
+    },
+}
+
+#[derive(Debug)]
+pub(crate) enum Frame {
+    Message(Message),
+    Data(Stream, Vec<u8>),
+    /// The sender has no more.
+    End(Stream),
+    /// The receiver has passed on this many bytes, so as many more may come.
+    Credit(Stream, u32),
+    /// The receiver can pass on no more.
+    Refuse(Stream),
+}
+
+wire_struct!(WindowSize { rows, columns });
+wire_struct!(Mount { path, is_writable });
+wire_struct!(Job {
+    arguments,
+    environment,
+    directory,
+    umask,
+    mounts,
+    folders,
+    terminal,
+    merges_errors,
+    now
+});
+
+impl Wire for Stream {
+    fn put(&self, out: &mut Vec<u8>) {
+        out.push(*self as u8);
+    }
+
+    fn take(input: &mut &[u8]) -> io::Result<Self> {
+        let index = usize::from(u8::take(input)?);
+        [Self::Input, Self::Output, Self::Error].get(index).copied().ok_or_else(malformed)
+    }
+}
+
+const READY: u8 = 0;
+const START: u8 = 1;
+const SIGNAL: u8 = 2;
+const RESIZE: u8 = 3;
+const EXIT: u8 = 4;
+const DATA: u8 = 5;
+const END: u8 = 6;
+const CREDIT: u8 = 7;
+const REFUSE: u8 = 8;
+
+impl Wire for Frame {
+    fn put(&self, out: &mut Vec<u8>) {
+        fn tagged(out: &mut Vec<u8>, tag: u8, value: &impl Wire) {
+            out.push(tag);
+            value.put(out);
+        }
+        match self {
+            Self::Message(Message::Ready) => out.push(READY),
+            Self::Message(Message::Start(job)) => tagged(out, START, job),
+            Self::Message(Message::Signal(signal)) => tagged(out, SIGNAL, signal),
+            Self::Message(Message::Resize(size)) => tagged(out, RESIZE, size),
+            Self::Message(Message::Exit { status, failure }) => {
+                tagged(out, EXIT, status);
+                failure.put(out);
+            }
+            Self::Data(stream, bytes) => {
+                tagged(out, DATA, stream);
+                out.extend_from_slice(bytes);
+            }
+            Self::End(stream) => tagged(out, END, stream),
+            Self::Credit(stream, bytes) => tagged(out, CREDIT, &(*stream, *bytes)),
+            Self::Refuse(stream) => tagged(out, REFUSE, stream),
+        }
+    }
+
+    fn take(input: &mut &[u8]) -> io::Result<Self> {
+        Ok(match u8::take(input)? {
+            READY => Self::Message(Message::Ready),
+            START => Self::Message(Message::Start(Wire::take(input)?)),
+            SIGNAL => Self::Message(Message::Signal(Wire::take(input)?)),
+            RESIZE => Self::Message(Message::Resize(Wire::take(input)?)),
+            EXIT => {
+                let (status, failure) = Wire::take(input)?;
+                Self::Message(Message::Exit { status, failure })
+            }
+            DATA => Self::Data(Wire::take(input)?, std::mem::take(input).to_vec()),
+            END => Self::End(Wire::take(input)?),
+            CREDIT => Self::Credit(Wire::take(input)?, Wire::take(input)?),
+            REFUSE => Self::Refuse(Wire::take(input)?),
+            _ => return Err(malformed()),
+        })
+    }
+}

@@ -1,0 +1,114 @@
+//! Both ends of a link, joined by a socket pair.
+
+use std::ffi::OsString;
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use crate::link::WINDOW;
+use crate::message::Frame;
+use crate::*;
+
+struct End {
+    link: Arc<Link>,
+    messages: mpsc::Receiver<io::Result<Message>>,
+}
+
+impl End {
+    fn new(make: fn(UnixStream) -> Link, mut socket: UnixStream) -> Self {
+        let link = Arc::new(make(socket.try_clone().unwrap()));
+        let (sender, messages) = mpsc::channel();
+        let receiver = Arc::clone(&link);
+        thread::spawn(move || while sender.send(receiver.receive(&mut socket)).is_ok() {});
+        Self { link, messages }
+    }
+
+    fn next(&self) -> io::Result<Message> {
+        self.messages.recv().unwrap()
+    }
+}
+
+fn host_and_guest() -> (End, End) {
+    let (host, guest) = UnixStream::pair().unwrap();
+    (End::new(Link::host, host), End::new(Link::guest, guest))
+}
+
+fn pattern(length: usize) -> Vec<u8> {
+    (0..length).map(|index| (index % 251) as u8).collect()
+}
+
+#[test]
+fn a_job_arrives_as_it_was_sent() {
+    let (host, guest) = host_and_guest();
+    let job = Job {
+        arguments: vec!["".into(), OsString::from_vec(vec![0xFF; 200_000])],
+        environment: vec![("A".into(), "b\nc".into())],
+        directory: "/a b".into(),
+        umask: 0o27,
+        mounts: vec![Mount { path: "/".into(), is_writable: true }],
+        folders: vec!["/run/home".into()],
+        terminal: Some(WindowSize { rows: 24, columns: 80 }),
+        merges_errors: true,
+        now: Duration::new(1_700_000_000, 123),
+    };
+    host.link.send(Message::Start(job.clone())).unwrap();
+    assert_eq!(guest.next().unwrap(), Message::Start(job));
+}
+
+#[test]
+fn a_stalled_stream_holds_back_nothing_but_itself() {
+    let (host, guest) = host_and_guest();
+    let data = pattern(10 * WINDOW);
+    thread::scope(|scope| {
+        let stalled = scope.spawn(|| guest.link.send_stream(Stream::Output, &data[..]));
+        scope.spawn(|| guest.link.send_stream(Stream::Error, &data[..]));
+
+        let mut errors = Vec::new();
+        host.link.receive_stream(Stream::Error, &mut errors).unwrap();
+        assert!(errors == data);
+        guest.link.send(Message::Ready).unwrap();
+        assert_eq!(host.next().unwrap(), Message::Ready);
+        assert!(!stalled.is_finished());
+
+        let mut output = Vec::new();
+        host.link.receive_stream(Stream::Output, &mut output).unwrap();
+        assert!(output == data);
+    });
+}
+
+#[test]
+fn a_failing_sink_stops_an_endless_source() {
+    let (host, guest) = host_and_guest();
+    thread::scope(|scope| {
+        scope.spawn(|| guest.link.send_stream(Stream::Output, io::repeat(b'y')).unwrap());
+        let error = host.link.receive_stream(Stream::Output, &mut [0; 10][..]).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::WriteZero);
+    });
+}
+
+#[test]
+fn a_guest_that_ignores_the_window_is_cut_off() {
+    let (host, guest) = host_and_guest();
+    for _ in 0..=WINDOW / 1024 {
+        guest.link.send_frame(&Frame::Data(Stream::Output, vec![0; 1024])).unwrap();
+    }
+    assert_eq!(host.next().unwrap_err().kind(), ErrorKind::InvalidData);
+}
+
+#[test]
+fn malformed_frames_are_errors() {
+    let frames: [&[u8]; 5] = [
+        &[0xFF, 0xFF, 0xFF, 0xFF],
+        &[0, 0, 0, 0],
+        &[1, 0, 0, 0, 99],
+        &[2, 0, 0, 0, 6, 3],
+        &[5, 0, 0, 0, 1, 0xFF, 0xFF, 0xFF, 0xFF],
+    ];
+    for frame in frames {
+        let error = Link::host(io::sink()).receive(&mut frame.chain(io::repeat(0))).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidData, "{frame:?}");
+    }
+}
