@@ -1,3 +1,84 @@
-//! Development chores: cargo xtask --help.
+//! Development chores: `cargo xtask --help`.
 
-fn main() {}
+mod cargo;
+mod setup;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::cargo::{Profile, build_perfvisor, cargo, run};
+use crate::setup::Refresh;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about = "Development chores for Perfvisor")]
+enum Task {
+    /// Set up, then run every test in the workspace
+    Test {
+        /// For `cargo test`: a filter, say
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Install the Debian packages and fetch the kernels that are missing
+    Setup,
+    /// Fetch the current versions of the Debian kernels that the tests boot
+    Kernels,
+    /// Set up, then compare a release build with its peers
+    Bench {
+        /// Run only the benchmarks whose names contain this
+        filter: Option<String>,
+        /// How many pairs of runs make up each ratio
+        #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+        rounds: u32,
+    },
+}
+
+fn main() -> ExitCode {
+    match perform(Task::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("xtask: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn perform(task: Task) -> Result<()> {
+    match task {
+        Task::Test { arguments } => {
+            let mut test = prepare(Profile::Dev)?;
+            run(test.args(["test", "--workspace", "--no-fail-fast"]).args(arguments))
+        }
+        Task::Setup => prepare(Profile::Dev).map(drop),
+        Task::Kernels => setup::fetch_kernels(&build_perfvisor(Profile::Dev)?, Refresh::Always),
+        Task::Bench { filter, rounds } => {
+            let mut bench = prepare(Profile::Release)?;
+            // The benchmarks only start other programs, so they need no optimising themselves.
+            bench.args(["bench", "--profile", "dev", "--package", "perfvisor-tests"]);
+            bench.args(["--bench", "compare"]).env("PERFVISOR_BENCH_ROUNDS", rounds.to_string());
+            run(bench.arg("--").args(filter))
+        }
+    }
+}
+
+/// Gets what the tests need, and returns a `cargo` whose environment tells them so.
+fn prepare(profile: Profile) -> Result<std::process::Command> {
+    let is_debian = setup::is_debian_12();
+    if is_debian {
+        setup::install_packages()?;
+    } else {
+        eprintln!(
+            "xtask: this is not Debian 12, so a test whose tools are missing will be skipped"
+        );
+    }
+    let perfvisor = build_perfvisor(profile)?;
+    let mut cargo = cargo();
+    if is_debian {
+        setup::fetch_kernels(&perfvisor, Refresh::IfMissing)?;
+        cargo.env("PERFVISOR_TEST_STRICT", "1");
+    }
+    cargo.env("PERFVISOR_BIN", perfvisor);
+    Ok(cargo)
+}

@@ -1,0 +1,98 @@
+//! Paired runs, and their ratio with its spread.
+//!
+//! Times mean little on a shared machine. Two runs back to back meet much the same load, so each
+//! pair gives one ratio, and the median of those is the result.
+
+use std::fmt;
+use std::ops::{Bound, RangeBounds};
+use std::time::Duration;
+
+/// The median and the extremes of some measurements.
+#[derive(Clone, Copy)]
+pub struct Spread {
+    pub median: f64,
+    pub min: f64,
+    pub max: f64,
+}
+
+impl Spread {
+    pub fn of(values: impl IntoIterator<Item = f64>) -> Self {
+        let mut values: Vec<_> = values.into_iter().collect();
+        values.sort_by(f64::total_cmp);
+        let last = values.len() - 1;
+        let median = (values[last / 2] + values[last.div_ceil(2)]) / 2.0;
+        Self { median, min: values[0], max: values[last] }
+    }
+}
+
+impl fmt::Display for Spread {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:.3} ({:.3} to {:.3})", self.median, self.min, self.max)
+    }
+}
+
+pub struct Bench {
+    rounds: usize,
+    missed_targets: usize,
+}
+
+impl Bench {
+    pub fn new(rounds: usize) -> Self {
+        println!("{}; each figure is the median (and range) of {rounds} rounds", hardware());
+        Self { rounds, missed_targets: 0 }
+    }
+
+    /// Times both sides, prints their times, and returns the ratio of ours to the peer's.
+    ///
+    /// Each side has a name, and a function that does the work once, checks it, and says how long it
+    /// took.
+    pub fn compare(
+        &self,
+        title: &str,
+        (our_name, mut ours): (&str, impl FnMut() -> Duration),
+        (peer_name, mut peer): (&str, impl FnMut() -> Duration),
+    ) -> Spread {
+        println!("\n{title}");
+        let mut pairs = Vec::new();
+        for round in 1..=self.rounds {
+            // Taking turns to go first evens out warm caches and a drifting load.
+            let (our_time, peer_time) = if round % 2 == 0 {
+                (ours(), peer())
+            } else {
+                let peer_time = peer();
+                (ours(), peer_time)
+            };
+            eprintln!("  round {round}: {our_time:.2?} against {peer_time:.2?}");
+            pairs.push((our_time.as_secs_f64(), peer_time.as_secs_f64()));
+        }
+        println!("  {our_name:<32} {} s", Spread::of(pairs.iter().map(|pair| pair.0)));
+        println!("  {peer_name:<32} {} s", Spread::of(pairs.iter().map(|pair| pair.1)));
+        let ratio = Spread::of(pairs.iter().map(|(ours, peer)| ours / peer));
+        println!("  {:<32} {ratio}", "ratio");
+        ratio
+    }
+
+    /// Prints whether `value` meets its target, such as `..=8.0`. A miss fails the whole run.
+    pub fn expect(&mut self, what: &str, value: f64, target: impl RangeBounds<f64>) {
+        let describe = |words, bound| match bound {
+            Bound::Included(limit) | Bound::Excluded(limit) => format!(", {words} {limit}"),
+            Bound::Unbounded => String::new(),
+        };
+        let least = describe("at least", target.start_bound());
+        let most = describe("at most", target.end_bound());
+        let is_met = target.contains(&value);
+        println!("  {what}{least}{most}: {value:.3}, {}", if is_met { "met" } else { "MISSED" });
+        self.missed_targets += usize::from(!is_met);
+    }
+
+    pub fn has_met_every_target(&self) -> bool {
+        self.missed_targets == 0
+    }
+}
+
+fn hardware() -> String {
+    let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let model = cpuinfo.lines().find_map(|line| line.strip_prefix("model name\t: "));
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    format!("{}, {cores} CPUs", model.unwrap_or("an unknown CPU"))
+}

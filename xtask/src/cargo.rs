@@ -1,0 +1,48 @@
+//! Runs cargo and other programs.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+#[derive(Clone, Copy)]
+pub enum Profile {
+    Dev,
+    Release,
+}
+
+/// `cargo`, at the top of the checkout.
+pub fn cargo() -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    cargo.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
+    cargo
+}
+
+/// Shows a command, runs it, and fails if it does.
+pub fn run(command: &mut Command) -> Result<()> {
+    let words = [command.get_program()].into_iter().chain(command.get_args());
+    let shown = words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ");
+    eprintln!("$ {shown}");
+    let status = command.status().with_context(|| format!("cannot start `{shown}`"))?;
+    ensure!(status.success(), "`{shown}` failed with {status}");
+    Ok(())
+}
+
+/// Builds the binary and returns its path.
+pub fn build_perfvisor(profile: Profile) -> Result<PathBuf> {
+    let mut build = cargo();
+    build.args(["build", "--bin", "perfvisor", "--message-format=json-render-diagnostics"]);
+    match profile {
+        // The features of the whole workspace, so that `cargo test` finds the dependencies built.
+        Profile::Dev => build.arg("--workspace"),
+        Profile::Release => build.arg("--release"),
+    };
+    let output = build.stderr(Stdio::inherit()).output().context("cannot start cargo")?;
+    ensure!(output.status.success(), "perfvisor does not build");
+    serde_json::Deserializer::from_slice(&output.stdout)
+        .into_iter::<serde_json::Value>()
+        .flatten()
+        .find_map(|message| message["executable"].as_str().map(PathBuf::from))
+        .context("cargo did not name the binary that it built")
+}
