@@ -8,6 +8,8 @@ use super::alu::{holds, mask};
 use crate::bits::gpr::RCX;
 use crate::cpu::Core;
 use crate::decode::Decoded;
+use crate::fault::Fault;
+use crate::memory::is_canonical;
 
 #[inline(always)]
 fn take(core: &mut Core, decoded: &Decoded, target: u64, kind: BranchKind) -> Outcome {
@@ -60,8 +62,14 @@ pub(super) fn jump(core: &mut Core, decoded: &Decoded) -> Outcome {
     take(core, decoded, relative_target(core, decoded), BranchKind::RelativeJump)
 }
 
+/// A branch to a non-canonical address faults itself, so it is neither counted nor recorded.
+#[inline(always)]
+fn canonical(target: u64) -> Result<u64, Fault> {
+    Fault::GP.unless(is_canonical(target)).map(|()| target)
+}
+
 pub(super) fn jump_indirect(core: &mut Core, decoded: &Decoded) -> Outcome {
-    let target = core.get(decoded, 0)?;
+    let target = canonical(core.get(decoded, 0)?)?;
     take(core, decoded, target, BranchKind::IndirectJump)
 }
 
@@ -76,7 +84,7 @@ pub(super) fn call(core: &mut Core, decoded: &Decoded) -> Outcome {
 }
 
 pub(super) fn call_indirect(core: &mut Core, decoded: &Decoded) -> Outcome {
-    let target = core.get(decoded, 0)?;
+    let target = canonical(core.get(decoded, 0)?)?;
     core.push(decoded.size(), core.state.rip)?;
     take(core, decoded, target, BranchKind::IndirectCall)
 }
@@ -87,7 +95,7 @@ pub(super) fn ret(core: &mut Core, decoded: &Decoded) -> Outcome {
         Code::Retnd | Code::Retnd_imm16 => 4,
         _ => 8,
     };
-    let target = core.read_stack(0, size)?;
+    let target = canonical(core.read_stack(0, size)?)?;
     core.move_stack(i64::from(size) + decoded.immediate as i64);
     take(core, decoded, target, BranchKind::Return)
 }

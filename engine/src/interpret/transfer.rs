@@ -129,15 +129,18 @@ pub(super) fn enter(core: &mut Core, decoded: &Decoded) -> Outcome {
     let (rsp, rbp) = (core.state.gpr[RSP], core.state.gpr[RBP]);
     let frame = rsp.wrapping_sub(size.into());
     let level = decoded.instruction.immediate8_2nd() % 32;
-    let mut pushed = vec![rbp];
-    for outer in 1..u64::from(level) {
-        let slot = rbp.wrapping_sub(outer * u64::from(size));
-        pushed.push(core.read_stack(slot.wrapping_sub(rsp) as i64, size)?);
+    let (level, step) = (i64::from(level), i64::from(size));
+    // Each outer frame pointer is read after the push before it, since the two may overlap.
+    for slot in 0..=level {
+        let value = match slot {
+            0 => rbp,
+            _ if slot == level => frame,
+            _ => core.read_stack((rbp.wrapping_sub(rsp) as i64).wrapping_sub(slot * step), size)?,
+        };
+        core.write_stack(-(slot + 1) * step, size, value)?;
     }
-    pushed.extend((level > 0).then_some(frame));
-    core.push_all(size, &pushed)?;
     core.set_register(RBP, size, frame);
-    core.move_stack(-i64::from(decoded.instruction.immediate16()));
+    core.move_stack(-(level + 1) * step - i64::from(decoded.instruction.immediate16()));
     Ok(())
 }
 
