@@ -1,0 +1,10 @@
+//! The engine's tests, in one binary so that they share their support code and link once.
+
+mod coherence;
+mod exceptions;
+mod fpu;
+mod oracle;
+mod paging;
+mod random_bytes;
+mod support;
+mod xsave;
