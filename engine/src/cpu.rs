@@ -11,7 +11,7 @@ use crate::code::CodeCache;
 use crate::counting::Tally;
 use crate::memory::tlb::Tlb;
 use crate::memory::watch::Watcher;
-use crate::{CpuState, Exception, Platform, Ram, fpu};
+use crate::{CpuState, Exception, Handover, Platform, Ram, fpu};
 
 /// One vCPU. Its state rests here under either executor; [`run`](Self::run) executes it.
 pub struct Cpu {
@@ -21,6 +21,8 @@ pub struct Cpu {
     pub pmu: Vpmu,
     /// An exception to deliver before the next instruction.
     pub pending_exception: Option<Exception>,
+    /// What a VMM with another executor needs to know.
+    pub handover: Handover,
     pub(crate) cpuid: Arc<CpuidTable>,
     pub(crate) apic_id: u32,
     pub(crate) ram: Arc<Ram>,
@@ -51,6 +53,7 @@ impl Cpu {
             state: CpuState::default(),
             pmu,
             pending_exception: None,
+            handover: Handover::default(),
             host_fpu: fpu::Host::new(&cpuid),
             cpuid,
             apic_id,

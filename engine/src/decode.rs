@@ -151,7 +151,8 @@ impl Decoded {
             address: Address::new(instruction),
             immediate,
             length: instruction.len().max(1) as u8,
-            ends_block: instruction.flow_control() != FlowControl::Next,
+            ends_block: instruction.flow_control() != FlowControl::Next
+                || instruction.code() == iced_x86::Code::Hlt,
             fpu,
             instruction: *instruction,
         }

@@ -25,3 +25,4 @@ pub use memory::ram::Ram;
 pub use platform::{Pending, Platform};
 pub use run::{Exit, InstructionBytes};
 pub use state::{CpuState, DescriptorTable, FpuState, Segment};
+pub use system::handover::{Handover, RdpmcTrap};

@@ -31,6 +31,10 @@ impl Core<'_> {
         if matches!(instruction, Management::Xsaves | Management::Xrstors | Management::Xsetbv) {
             Fault::GP.unless(self.state.cpl() == 0)?;
         }
+        if matches!(instruction, Management::Xsaves | Management::Xrstors) {
+            let mask = self.component_bitmap();
+            self.note_supervisor_xsave(decoded, mask);
+        }
         let names_xcr0 = self.state.gpr[RCX] as u32 == 0;
         match instruction {
             Management::Fxsave => self.fxsave(decoded),

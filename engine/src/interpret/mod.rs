@@ -193,7 +193,6 @@ pub(crate) fn is_no_op(instruction: &Instruction) -> bool {
     matches!(
         instruction.mnemonic(),
         Nop | Reservednop
-            | Pause
             | Lfence
             | Sfence
             | Endbr32

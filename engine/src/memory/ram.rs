@@ -10,6 +10,7 @@ use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 
 use super::watch::CodeWatch;
 use super::{PAGE_SHIFT, PAGE_SIZE};
+use crate::system::handover::Sites;
 
 struct Region {
     start: u64,
@@ -22,6 +23,7 @@ struct Region {
 pub struct Ram {
     regions: Vec<Region>,
     pub(crate) watch: CodeWatch,
+    pub(crate) sites: Sites,
     /// Keeps the mappings behind `regions` alive.
     _memory: Box<dyn Any + Send + Sync>,
 }
@@ -40,7 +42,7 @@ impl Ram {
             .collect();
         let end = regions.iter().map(|region| region.start + region.length).max().unwrap_or(0);
         let watch = CodeWatch::new((end >> PAGE_SHIFT) as usize);
-        Arc::new(Self { regions, watch, _memory: Box::new(memory) })
+        Arc::new(Self { regions, watch, sites: Sites::default(), _memory: Box::new(memory) })
     }
 
     /// Tells the vCPUs that the host has written these bytes, in case they hold code.

@@ -124,6 +124,9 @@ pub(super) fn invlpg(core: &mut Core, decoded: &Decoded) -> Outcome {
 
 pub(super) fn hlt(core: &mut Core, _: &Decoded) -> Outcome {
     core.require_ring_0()?;
+    if let Some(outcome) = core.run_planted_hlt() {
+        return outcome;
+    }
     core.state.halted = true;
     core.end_slice();
     Ok(())

@@ -4,6 +4,7 @@ mod control;
 mod debug;
 mod far;
 mod flags;
+pub(crate) mod handover;
 pub(crate) mod interrupt;
 mod io;
 mod msr;
@@ -80,6 +81,7 @@ pub(crate) fn handler(instruction: &Instruction) -> Option<Handler> {
         Rdpid => |c, d| c.set(d, 0, c.state.tsc_aux),
         Cpuid => control::cpuid,
         Hlt => control::hlt,
+        Pause => handover::pause,
         Clts => control::clts,
         Lmsw => control::lmsw,
         Smsw => |c, d| c.set(d, 0, c.state.cr0),

@@ -55,9 +55,10 @@ impl Cpu {
         platform: &mut dyn Platform,
         index: u32,
     ) -> Result<u64, GeneralProtection> {
+        let is_pmu = self.reaches_pmu(index);
         match self.state.core_msr(index) {
             Some(register) => Ok(*register),
-            None if self.pmu.handles_msr(index) => self.pmu.read_msr(index),
+            None if is_pmu => self.pmu.read_msr(index),
             None => platform.read_msr(index),
         }
     }
@@ -70,10 +71,11 @@ impl Cpu {
         value: u64,
     ) -> Result<(), GeneralProtection> {
         let (accepted, old_efer) = (self.state.accepts(index, value), self.state.efer);
+        let is_pmu = self.reaches_pmu(index);
         match self.state.core_msr(index) {
             Some(_) if !accepted => return Err(GeneralProtection),
             Some(register) => *register = value,
-            None if self.pmu.handles_msr(index) => self.pmu.write_msr(index, value)?,
+            None if is_pmu => self.pmu.write_msr(index, value)?,
             None => platform.write_msr(index, value)?,
         }
         self.state.efer = self.state.efer & !efer::LMA | old_efer & efer::LMA;
@@ -111,6 +113,7 @@ pub(super) fn wrmsr(core: &mut Core, _: &Decoded) -> Outcome {
 pub(super) fn rdpmc(core: &mut Core, _: &Decoded) -> Outcome {
     Fault::GP.unless(core.state.cpl() == 0 || core.state.cr4 & cr4::PCE != 0)?;
     core.settle_pmu();
+    core.handover.pmu_accesses += 1;
     let value = core.pmu.rdpmc(core.state.gpr[RCX] as u32)?;
     set_edx_eax(core, value)
 }
