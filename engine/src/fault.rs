@@ -42,7 +42,7 @@ pub enum Unsupported {
     #[error("virtual-8086 mode")]
     Virtual8086,
     /// The host refused to map a memfd as executable.
-    #[error("executable memory, which this host refuses (see the sysctl vm.memfd_noexec)")]
+    #[error("executable memory, which this host refused (check its SELinux or seccomp policy)")]
     NoExecutableMemory,
 }
 

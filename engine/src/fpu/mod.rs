@@ -10,14 +10,16 @@ mod host;
 mod image;
 mod management;
 mod masked;
-mod op;
+pub(crate) mod op;
 mod stub;
+#[cfg(test)]
+mod tests;
 mod x87;
 
 pub(crate) use self::host::Host;
 use self::image::mxcsr;
-pub(crate) use self::op::Op;
 use self::op::{Class, Kind};
+pub(crate) use self::op::{Op, Operand};
 use crate::bits::{cr0, cr4};
 use crate::cpu::Core;
 use crate::decode::Decoded;
@@ -30,6 +32,39 @@ const XCR0_SSE_AVX: u64 = xsave::SSE | xsave::AVX;
 /// The handler of every instruction for which [`Op::decode`] has an answer.
 pub(crate) fn execute(core: &mut Core, decoded: &Decoded) -> Result<(), Fault> {
     core.execute_fpu(decoded.fpu.as_ref().ok_or(Fault::UnknownInstruction)?, decoded)
+}
+
+/// An SSE, AVX or CRC32 instruction that the host can run as it is, given the guest's registers
+/// and an address for its operand. It touches no x87 state, and all of its operand or none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(not(test), allow(dead_code, reason = "for the translator"))]
+pub(crate) struct Plain {
+    pub operand: Operand,
+    /// It needs the guest's MXCSR, and raises a host signal unless that masks every exception.
+    pub uses_mxcsr: bool,
+    /// It is VEX-encoded, so it reads or writes the upper halves of the YMM registers.
+    pub is_vex: bool,
+}
+
+#[cfg_attr(not(test), allow(dead_code, reason = "for the translator"))]
+impl Host {
+    /// `None` if `op` needs the interpreter, or a feature that this guest or this host lacks.
+    /// The answer does not cover CR0, CR4 and XCR0: see [`Op::is_enabled`].
+    pub fn plain(&self, op: &Op) -> Option<Plain> {
+        (op.kind == Kind::Vector && self.allows(op)).then_some(Plain {
+            operand: op.operand,
+            uses_mxcsr: op.uses_mxcsr,
+            is_vex: op.class == Class::Avx,
+        })
+    }
+}
+
+#[cfg_attr(not(test), allow(dead_code, reason = "for the translator"))]
+impl Op {
+    /// Whether the control registers let the instruction run, with neither #UD nor #NM.
+    pub fn is_enabled(&self, state: &CpuState) -> bool {
+        check_enabled(state, self.class).is_ok()
+    }
 }
 
 impl Core<'_> {

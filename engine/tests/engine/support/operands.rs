@@ -328,10 +328,10 @@ impl<'a> Draft<'a> {
                 before.extend((state::XSTATE_BV..state::YMM_UPPER).step_by(4).map(|n| store(n, 0)));
                 before.extend([store(state::MXCSR, mxcsr), store(state::XSTATE_BV, present)]);
             }
-            // The last opcode and pointers, MXCSR_MASK, and which components seem to be in use.
+            // The last opcode and pointers, MXCSR_MASK, the reserved bytes and XINUSE.
             M::Fxsave | M::Fxsave64 | M::Xsave | M::Xsave64 => {
                 after.extend(clear_all(6..state::MXCSR).chain(clear_all(28..state::ST)));
-                after.push(clear(state::XSTATE_BV));
+                after.extend(clear_all(state::XMM + 256..state::XSTATE_BV + 2));
             }
             M::Fnstenv | M::Fnsave => after.extend(match self.instruction.code() {
                 Code::Fnstenv_m14byte | Code::Fnsave_m94byte => clear_all(6..14),
