@@ -12,6 +12,7 @@ const PACKAGES: &[&str] = &[
     "binutils",
     "bolt-19",
     "busybox-static",
+    "cpuid",
     "gcc",
     "libc6-dev",
     "linux-perf",
