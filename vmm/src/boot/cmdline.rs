@@ -1,0 +1,83 @@
+//! The kernel command line: Linux's defaults, and how they let the machine tell a panic from a reboot.
+
+use anyhow::{Result, ensure};
+use devices::GuestRam;
+use vm_memory::{Bytes, GuestAddress};
+
+use crate::machine::layout::{CMDLINE, WARM_BOOT_FLAG};
+
+/// What a PC's firmware finds in [`WARM_BOOT_FLAG`] after a warm reset.
+const WARM_BOOT: u16 = 0x1234;
+
+/// How the guest marks a reset as the end of a panic.
+///
+/// Distributions build pvpanic as a module, so it misses the panics that matter most, those before
+/// the root is mounted. Every Linux can be told to make only a panic's reset a warm one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PanicSignal {
+    None,
+    WarmReset,
+}
+
+impl PanicSignal {
+    /// Whether the reset that the guest has just asked for ends a panic.
+    pub fn is_raised(self, ram: &GuestRam) -> bool {
+        self == Self::WarmReset
+            && ram.read_obj::<u16>(GuestAddress(WARM_BOOT_FLAG)).is_ok_and(|flag| flag == WARM_BOOT)
+    }
+}
+
+/// Puts our defaults in front of the user's parameters, leaving out those that the user has set.
+pub fn with_linux_defaults(given: &str) -> (String, PanicSignal) {
+    // What follows `--` is for init.
+    let parameters = || given.split_ascii_whitespace().take_while(|&word| word != "--");
+    let values = |name| parameters().filter_map(move |word| word.strip_prefix(name));
+    let sets_reboot_mode = values("reboot=")
+        .flat_map(|value| value.split(','))
+        .any(|option| option.starts_with('w') || option.starts_with("panic_"));
+
+    let mut words = Vec::new();
+    let mut panic_signal = PanicSignal::None;
+    if values("console=").next().is_none() {
+        words.push("console=ttyS0");
+    }
+    if values("panic=").next().is_none() && !sets_reboot_mode {
+        words.extend(["panic=-1", "reboot=panic_warm"]);
+        panic_signal = PanicSignal::WarmReset;
+    }
+    words.extend(Some(given).filter(|given| !given.is_empty()));
+    (words.join(" "), panic_signal)
+}
+
+/// Writes `cmdline` for a kernel that takes at most `limit` bytes of it, and returns its address.
+pub fn write(ram: &GuestRam, cmdline: &str, limit: u64) -> Result<u32> {
+    // One byte stays zero, to end the string.
+    let limit = limit.min(CMDLINE.end - CMDLINE.start - 1);
+    ensure!(
+        cmdline.len() as u64 <= limit,
+        "the command line comes to {} bytes, and this kernel takes {limit}; shorten --cmdline",
+        cmdline.len()
+    );
+    log::info!("kernel command line: {cmdline}");
+    ram.write_slice(cmdline.as_bytes(), GuestAddress(CMDLINE.start))?;
+    Ok(CMDLINE.start as u32)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_user_overrides_each_default() {
+        let cases = [
+            ("", "console=ttyS0 panic=-1 reboot=panic_warm", PanicSignal::WarmReset),
+            ("console=hvc0 reboot=k", "panic=-1 reboot=panic_warm ", PanicSignal::WarmReset),
+            ("-- panic=1", "console=ttyS0 panic=-1 reboot=panic_warm ", PanicSignal::WarmReset),
+            ("quiet panic=5", "console=ttyS0 ", PanicSignal::None),
+            ("reboot=k,warm", "console=ttyS0 ", PanicSignal::None),
+        ];
+        for (given, defaults, signal) in cases {
+            assert_eq!(with_linux_defaults(given), (format!("{defaults}{given}"), signal));
+        }
+    }
+}

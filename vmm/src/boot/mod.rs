@@ -1,0 +1,46 @@
+//! What firmware and a boot loader would do: load the guest, describe the machine to it, and set up
+//! the first vCPU to enter it.
+
+mod acpi;
+mod cmdline;
+mod elf;
+mod entry;
+mod image;
+mod linux;
+mod multiboot;
+mod placement;
+
+use anyhow::Result;
+use devices::GuestRam;
+use engine::CpuState;
+
+pub use cmdline::PanicSignal;
+pub use image::{Format, Kernel, Payload};
+
+use crate::config::MachineConfig;
+
+/// A guest to boot.
+pub struct Boot {
+    pub kernel: Kernel,
+    /// Linux's initrd, or a Multiboot kernel's one module.
+    pub initrd: Option<Payload>,
+    /// Linux also gets a console and a reboot on panic, unless this says otherwise.
+    pub cmdline: String,
+}
+
+/// A guest that is ready to run.
+pub struct Loaded {
+    /// The state of the first vCPU.
+    pub entry: CpuState,
+    pub panic_signal: PanicSignal,
+}
+
+/// Loads `boot` into fresh, zeroed `ram`.
+pub fn load(boot: &Boot, config: &MachineConfig, ram: &GuestRam) -> Result<Loaded> {
+    acpi::write_tables(ram, config.cpus)?;
+    match boot.kernel.format() {
+        Format::BzImage => linux::load_bzimage(boot, config, ram),
+        Format::Vmlinux => linux::load_vmlinux(boot, config, ram),
+        Format::Multiboot { header_offset } => multiboot::load(boot, header_offset, config, ram),
+    }
+}

@@ -1,0 +1,80 @@
+//! The command line.
+
+use std::path::PathBuf;
+use std::process;
+
+use clap::{ArgAction, Args, Parser};
+
+use crate::config::MachineConfig;
+use crate::{diagnostics, ending};
+
+const AFTER_HELP: &str = "\
+Examples:
+  perfvisor --vpmu lbr                            Run the built-in guest
+  perfvisor --vpmu lbr --kernel K --initrd F      Boot a kernel, its console on this terminal
+
+Exit status:
+  0    The guest powered off or reset
+  124  --timeout ran out
+  125  Perfvisor failed: bad input, a triple fault or a guest panic";
+
+/// Run a virtual machine that has an Intel PMU with Architectural LBR, on any x86-64 Linux host.
+#[derive(Debug, Parser)]
+#[command(name = "perfvisor", version, after_help = AFTER_HELP, args_override_self = true)]
+pub struct Cli {
+    #[command(flatten)]
+    pub machine: MachineConfig,
+
+    #[command(flatten)]
+    pub guest: GuestOptions,
+
+    /// Say more on stderr; -vv adds what the guest does that the machine ignores
+    #[arg(short, long, action = ArgAction::Count)]
+    pub verbose: u8,
+}
+
+/// What to boot, and where its console goes.
+#[derive(Debug, Args)]
+pub struct GuestOptions {
+    /// The kernel to boot: a bzImage, an ELF vmlinux or a Multiboot 1 image
+    #[arg(long, value_name = "FILE")]
+    pub kernel: Option<PathBuf>,
+
+    /// The kernel's initial RAM disk
+    #[arg(long, value_name = "FILE", requires = "kernel")]
+    pub initrd: Option<PathBuf>,
+
+    /// The kernel's command line
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub cmdline: Option<String>,
+
+    /// Write the serial console to FILE instead of the terminal
+    #[arg(long, value_name = "FILE")]
+    pub console: Option<PathBuf>,
+}
+
+impl Cli {
+    /// Parses the process's arguments. Bad ones end it as any other bad input does.
+    pub fn parse_or_exit() -> Self {
+        Self::try_parse().unwrap_or_else(|error| {
+            if !error.use_stderr() {
+                error.exit();
+            }
+            let message = error.to_string();
+            diagnostics::report(message.trim_start_matches("error: ").trim_end());
+            process::exit(ending::FAILURE.into())
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn the_definition_is_consistent() {
+        Cli::command().debug_assert();
+    }
+}

@@ -1,0 +1,5 @@
+//! The process's surroundings: its terminal, its signals, and the file that takes the console.
+
+pub mod console;
+pub mod signals;
+pub mod terminal;

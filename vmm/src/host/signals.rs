@@ -1,0 +1,64 @@
+//! The signals that end a run in good order.
+
+use std::io::{self, Read};
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use signal_hook::{flag, low_level};
+
+/// Catches the signals that would kill the process. Its descriptor is readable once one has come.
+pub struct Signals {
+    wake_ups: UnixStream,
+    latest: Arc<AtomicUsize>,
+}
+
+impl Signals {
+    /// Starts catching, for the rest of the process's life.
+    pub fn catch() -> io::Result<Self> {
+        let (wake_ups, sender) = UnixStream::pair()?;
+        wake_ups.set_nonblocking(true)?;
+        let latest = Arc::new(AtomicUsize::new(0));
+        for signal in [SIGINT, SIGTERM, SIGQUIT, SIGHUP] {
+            // `nohup` must keep working.
+            if signal != SIGHUP || !is_ignored(signal) {
+                flag::register_usize(signal, latest.clone(), signal as usize)?;
+                low_level::pipe::register(signal, sender.try_clone()?)?;
+            }
+        }
+        Ok(Self { wake_ups, latest })
+    }
+
+    /// A signal that has come since the last call.
+    pub fn take(&self) -> Option<i32> {
+        let count = (&self.wake_ups).read(&mut [0; 64]).unwrap_or(0);
+        (count > 0).then(|| self.latest.load(Ordering::SeqCst) as i32)
+    }
+}
+
+impl AsRawFd for Signals {
+    fn as_raw_fd(&self) -> RawFd {
+        self.wake_ups.as_raw_fd()
+    }
+}
+
+/// Ends the process by `signal`, so that a shell breaks out of the loop or script that ran it.
+///
+/// If that fails, returns the status that the shell would have shown.
+pub fn die_of(signal: i32) -> u8 {
+    const KILLED_BY_SIGNAL: u8 = 128;
+    let _ = low_level::emulate_default_handler(signal);
+    KILLED_BY_SIGNAL + signal as u8
+}
+
+#[allow(unsafe_code, reason = "no crate that we use reads a signal's disposition")]
+fn is_ignored(signal: i32) -> bool {
+    // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only fills it in.
+    unsafe {
+        let mut current: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut current) == 0
+            && current.sa_sigaction == libc::SIG_IGN
+    }
+}

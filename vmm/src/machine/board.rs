@@ -1,0 +1,132 @@
+//! The devices that all vCPUs share, and the decoding of ports and addresses to them.
+
+use std::sync::{Arc, Mutex};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use devices::apic::ApicBus;
+use devices::fw_cfg::{self, FwCfg};
+use devices::ioapic::IoApic;
+use devices::pci::{self, PciBus};
+use devices::rtc::{self, Rtc};
+use devices::serial::{self, Serial};
+use devices::system_control::{self, RESET_CONTROL_PORT, Request};
+use devices::{GuestRam, guest_log, lock};
+
+use super::layout::{IO_APIC, PCI_ECAM};
+use super::{Clock, Stopper};
+use crate::boot::PanicSignal;
+use crate::ending::Ending;
+use crate::vcpu::Doorbell;
+
+/// What an access that no device claims reads as.
+const OPEN_BUS: u8 = 0xFF;
+/// Guests write here to waste a moment, far too often to log.
+const POST_CODE_PORT: u16 = 0x80;
+
+/// Everything in a machine but its cores.
+pub struct Board {
+    pub ram: GuestRam,
+    pub clock: Clock,
+    pub stopper: Stopper,
+    pub doorbells: Arc<[Doorbell]>,
+    pub apics: Arc<ApicBus>,
+    pub ioapic: Arc<IoApic>,
+    pub(super) pci: PciBus,
+    pub(super) serial: Mutex<Serial>,
+    pub(super) rtc: Mutex<Rtc>,
+    pub(super) fw_cfg: Mutex<FwCfg>,
+    pub(super) panic_signal: PanicSignal,
+}
+
+impl Board {
+    pub fn read_port(&self, port: u16, data: &mut [u8]) {
+        data.fill(OPEN_BUS);
+        if is_pci_config(port, data) {
+            self.pci.read_port(port, data);
+        } else if fw_cfg::PORTS.contains(&port) {
+            lock(&self.fw_cfg).read(port, data);
+        } else {
+            // The rest are 8-bit devices, for which a wider access is one to each port in turn.
+            for (port, byte) in (port..=u16::MAX).zip(data) {
+                *byte = self.read_byte_port(port);
+            }
+        }
+    }
+
+    pub fn write_port(&self, port: u16, data: &[u8]) {
+        if is_pci_config(port, data) {
+            self.pci.write_port(port, data);
+        } else if fw_cfg::PORTS.contains(&port) {
+            lock(&self.fw_cfg).write(port, data);
+        } else if let Some(request) = system_control::request(port, data) {
+            self.stopper.stop(self.ending_for(request));
+        } else {
+            for (port, &byte) in (port..=u16::MAX).zip(data) {
+                self.write_byte_port(port, byte);
+            }
+        }
+    }
+
+    pub fn read_mmio(&self, address: u64, data: &mut [u8]) {
+        if IO_APIC.contains(&address) {
+            self.ioapic.read(address - IO_APIC.start, data);
+        } else if PCI_ECAM.contains(&address) {
+            self.pci.read_ecam(address - PCI_ECAM.start, data);
+        } else if !self.pci.read_memory(address, data) {
+            guest_log!(Debug, "read from the unassigned address {address:#x}");
+            data.fill(OPEN_BUS);
+        }
+    }
+
+    pub fn write_mmio(&self, address: u64, data: &[u8]) {
+        if IO_APIC.contains(&address) {
+            self.ioapic.write(address - IO_APIC.start, data);
+        } else if PCI_ECAM.contains(&address) {
+            self.pci.write_ecam(address - PCI_ECAM.start, data);
+        } else if !self.pci.write_memory(address, data) {
+            guest_log!(Debug, "write to the unassigned address {address:#x}");
+        }
+    }
+
+    fn read_byte_port(&self, port: u16) -> u8 {
+        if serial::PORTS.contains(&port) {
+            lock(&self.serial).read(port)
+        } else if rtc::PORTS.contains(&port) {
+            lock(&self.rtc).read(port, unix_time())
+        } else {
+            system_control::read(port).unwrap_or_else(|| {
+                guest_log!(Debug, "read from the unassigned port {port:#x}");
+                OPEN_BUS
+            })
+        }
+    }
+
+    fn write_byte_port(&self, port: u16, value: u8) {
+        if serial::PORTS.contains(&port) {
+            lock(&self.serial).write(port, value);
+        } else if rtc::PORTS.contains(&port) {
+            lock(&self.rtc).write(port, value, unix_time());
+        } else if port != POST_CODE_PORT {
+            guest_log!(Debug, "ignored a write of {value:#x} to port {port:#x}");
+        }
+    }
+
+    fn ending_for(&self, request: Request) -> Ending {
+        match request {
+            Request::PowerOff => Ending::PowerOff,
+            Request::Reset if self.panic_signal.is_raised(&self.ram) => Ending::Panic,
+            Request::Reset => Ending::Reset,
+            Request::Panic => Ending::Panic,
+            Request::Exit { status } => Ending::Status(status),
+        }
+    }
+}
+
+/// The reset control register lies inside CONFIG_ADDRESS, and takes the byte accesses.
+fn is_pci_config(port: u16, data: &[u8]) -> bool {
+    pci::CONFIG_PORTS.contains(&port) && !(port == RESET_CONTROL_PORT && data.len() == 1)
+}
+
+fn unix_time() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs() as i64)
+}

@@ -1,0 +1,231 @@
+//! Puts a machine together and runs it.
+
+mod board;
+mod clock;
+mod event_loop;
+pub mod layout;
+mod stop;
+
+use std::io::{self, Write};
+use std::num::NonZeroU32;
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use cpuid::{CpuModel, CpuidTable, Live};
+use devices::apic::{ApicBus, CrystalRatio};
+use devices::fw_cfg::FwCfg;
+use devices::ioapic::{EdgeLine, IoApic};
+use devices::pci::{PciBus, SharedPciDevice};
+use devices::serial::{self, Serial};
+use devices::{GuestRam, MsiSink, lock};
+use engine::{Cpu, CpuState};
+use vm_memory::GuestAddress;
+use vpmu::Vpmu;
+
+pub use board::Board;
+pub use clock::{Clock, ordered_host_tsc};
+pub use stop::Stopper;
+
+use self::clock::Calibration;
+use self::event_loop::EventLoop;
+use crate::accel::{self, Accelerator};
+use crate::boot::{self, Boot};
+use crate::config::{MachineConfig, MemorySize};
+use crate::ending::Ending;
+use crate::host::console::Spool;
+use crate::host::terminal::Keyboard;
+use crate::vcpu::{Doorbell, Msrs, Vcpu, VcpuPlatform};
+
+/// The host's end of the serial port.
+pub struct Console {
+    /// Takes all that the guest prints, in batches, on a thread of its own.
+    pub output: Box<dyn Write + Send>,
+    /// Whether standard input goes to the guest. A terminal is in raw mode for the run.
+    pub reads_stdin: bool,
+}
+
+/// A machine with its guest loaded. Devices can be added until it runs.
+pub struct Machine {
+    board: Board,
+    accelerator: Arc<dyn Accelerator>,
+    model: CpuModel,
+    cpuid: Arc<CpuidTable>,
+    entry: CpuState,
+    spool: Spool,
+    timeout: Option<Duration>,
+}
+
+impl Machine {
+    /// Builds the machine and loads the guest.
+    pub fn new(config: &MachineConfig, boot: Boot) -> Result<Self> {
+        let calibration = Calibration::start();
+        let ram = allocate_ram(config.memory)?;
+        let loaded = boot::load(&boot, config, &ram)?;
+        let accelerator = accel::select(config, &boot.kernel, &ram)?;
+        let clock = calibration.finish();
+
+        let model = CpuModel::new(config.vpmu, config.cpus, clock.khz(), accelerator.features());
+        let cpuid = model.table()?;
+        log::info!(
+            "{} vCPUs at {} kHz, {} of RAM, vPMU {}",
+            config.cpus,
+            clock.khz(),
+            config.memory,
+            model.pmu()
+        );
+
+        let doorbells: Arc<[Doorbell]> = (0..config.cpus).map(|_| Doorbell::default()).collect();
+        let ring = doorbells.clone();
+        let apics = ApicBus::new(config.cpus, crystal_ratio(&cpuid)?, move |cpu| ring[cpu].ring());
+        let apics = Arc::new(apics);
+        let ioapic = Arc::new(IoApic::new(apics.clone()));
+        let spool = Spool::default();
+        let serial_line = EdgeLine::new(ioapic.clone(), serial::IRQ);
+        let board = Board {
+            ram,
+            clock,
+            stopper: Stopper::new().context("cannot create an eventfd")?,
+            doorbells,
+            apics,
+            ioapic,
+            pci: PciBus::new(layout::PCI_WINDOW),
+            serial: Mutex::new(Serial::new(Box::new(spool.clone()), move || serial_line.pulse())),
+            rtc: Mutex::default(),
+            fw_cfg: Mutex::new(FwCfg::new(config.memory.bytes(), config.cpus.try_into()?)),
+            panic_signal: loaded.panic_signal,
+        };
+        Ok(Self {
+            board,
+            accelerator: accelerator.into(),
+            model,
+            cpuid: Arc::new(cpuid),
+            entry: loaded.entry,
+            spool,
+            timeout: config.timeout,
+        })
+    }
+
+    /// The guest's RAM, for a device. Executors hear of every write made through it.
+    #[allow(dead_code)]
+    pub fn ram(&self) -> GuestRam {
+        self.board.ram.clone()
+    }
+
+    /// Where a device sends its interrupts.
+    #[allow(dead_code)]
+    pub fn msi_sink(&self) -> Arc<dyn MsiSink> {
+        self.board.apics.clone()
+    }
+
+    /// A handle with which any thread can end the run.
+    pub fn stopper(&self) -> Stopper {
+        self.board.stopper.clone()
+    }
+
+    /// Plugs `device` into the next PCI slot, and returns the slot's number.
+    #[allow(dead_code)]
+    pub fn add_pci_device(&mut self, device: SharedPciDevice) -> Result<u8> {
+        Ok(self.board.pci.add(device)?)
+    }
+
+    /// Runs the guest to its end. By then the console has been written out and the terminal restored.
+    pub fn run(self, console: Console) -> Result<Ending> {
+        let (stopper, spool, accelerator) =
+            (self.stopper(), self.spool.clone(), self.accelerator.clone());
+        let mut events = EventLoop::new(stopper.clone(), self.timeout)?;
+        let writer = spawn_console_writer(spool.clone(), console.output, stopper.clone())?;
+        let (board, vcpus) = self.into_vcpus();
+        let _keyboard = console.reads_stdin.then(|| connect_keyboard(board.clone())).transpose()?;
+
+        let mut threads = Vec::new();
+        for vcpu in vcpus {
+            match vcpu.spawn(accelerator.clone()) {
+                Ok(thread) => threads.push(thread),
+                Err(error) => stopper.stop(Ending::Failure(error)),
+            }
+        }
+        let ending = events.wait_for_ending()?;
+
+        board.doorbells.iter().for_each(Doorbell::ring);
+        spool.close();
+        let is_done = || writer.is_finished() && threads.iter().all(JoinHandle::is_finished);
+        let ending = events.wind_down(ending, is_done)?;
+        // The guest's last words may be the ones that could not be written.
+        let late_failure = writer.is_finished().then(|| writer.join().ok()?.err()).flatten();
+        Ok(match (ending, late_failure) {
+            (ending @ (Ending::Signal(_) | Ending::Failure(_)), _) | (ending, None) => ending,
+            (_, Some(error)) => console_failure(&error),
+        })
+    }
+
+    /// Closes the board to new devices, and gives each vCPU its view of it.
+    fn into_vcpus(self) -> (Arc<Board>, Vec<Vcpu>) {
+        let board = Arc::new(self.board);
+        let ram = engine::Ram::new(board.ram.clone());
+        // The hook lives in the mapping that `ram` holds, so a strong reference would be a cycle.
+        let watcher = Arc::downgrade(&ram);
+        devices::watch_writes(&board.ram, move |address, length| {
+            if let Some(ram) = watcher.upgrade() {
+                ram.note_write(address, length);
+            }
+        });
+
+        let msrs = Msrs::new(self.model.pmu(), self.accelerator.arch_capabilities());
+        let mut entry = Some(self.entry);
+        let vcpus = (0..board.doorbells.len()).map(|index| {
+            let pmu = Vpmu::new(self.model.pmu());
+            let cpu = Cpu::new(ram.clone(), self.cpuid.clone(), pmu, index as u32);
+            let platform = VcpuPlatform::new(board.clone(), index, msrs.clone());
+            Vcpu::new(cpu, self.cpuid.clone(), platform, entry.take())
+        });
+        let vcpus = vcpus.collect();
+        (board, vcpus)
+    }
+}
+
+fn allocate_ram(memory: MemorySize) -> Result<GuestRam> {
+    let ranges: Vec<_> = layout::ram_ranges(memory)
+        .map(|range| (GuestAddress(range.start), (range.end - range.start) as usize))
+        .collect();
+    devices::allocate_ram(&ranges)
+        .with_context(|| format!("this host cannot map {memory} of guest RAM; lower --memory"))
+}
+
+/// The APIC timer must run at the rate that the guest works out from CPUID.
+fn crystal_ratio(cpuid: &CpuidTable) -> Result<CrystalRatio> {
+    const TSC_LEAF: u32 = 0x15;
+    let leaf = cpuid.query(TSC_LEAF, 0, &Live::at_reset(0));
+    NonZeroU32::new(leaf.ebx)
+        .zip(NonZeroU32::new(leaf.eax))
+        .map(|(tsc_ticks, crystal_ticks)| CrystalRatio { tsc_ticks, crystal_ticks })
+        .context("CPUID leaf 0x15 does not give the rate of the APIC timer")
+}
+
+fn connect_keyboard(board: Arc<Board>) -> Result<Keyboard> {
+    let stopper = board.stopper.clone();
+    Keyboard::connect(move |input| lock(&board.serial).receive(input), stopper)
+}
+
+fn spawn_console_writer(
+    spool: Spool,
+    mut output: Box<dyn Write + Send>,
+    stopper: Stopper,
+) -> Result<JoinHandle<io::Result<()>>> {
+    let write = move || {
+        spool.drain_into(&mut output).inspect_err(|error| stopper.stop(console_failure(error)))
+    };
+    thread::Builder::new()
+        .name("console".into())
+        .spawn(write)
+        .context("cannot start the thread that writes the console")
+}
+
+fn console_failure(error: &io::Error) -> Ending {
+    match error.kind() {
+        // The reader has seen enough, as `head` does.
+        io::ErrorKind::BrokenPipe => Ending::Signal(libc::SIGPIPE),
+        _ => Ending::Failure(anyhow::anyhow!("cannot write the guest's console: {error}")),
+    }
+}

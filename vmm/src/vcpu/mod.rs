@@ -1,0 +1,157 @@
+//! A vCPU's life: waiting for a start-up IPI, running in an executor, and sleeping in HLT.
+
+mod doorbell;
+mod msr;
+mod platform;
+
+use std::num::NonZeroU64;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use cpuid::CpuidTable;
+use devices::guest_log;
+use engine::{Cpu, CpuState, Exit, Platform};
+
+pub use doorbell::Doorbell;
+pub use msr::Msrs;
+pub use platform::VcpuPlatform;
+
+use crate::accel::{Accelerator, Executor};
+use crate::ending::Ending;
+
+/// How late the host may wake a halted vCPU. Its default of 50 µs would show in the guest's timers.
+const TIMER_SLACK_NANOSECONDS: u64 = 1000;
+
+/// One core and its view of the machine.
+pub struct Vcpu {
+    cpu: Cpu,
+    cpuid: Arc<CpuidTable>,
+    platform: VcpuPlatform,
+    awaits_startup: bool,
+}
+
+impl Vcpu {
+    /// A vCPU that starts in the state `entry`, or with none, waits for a start-up IPI.
+    pub fn new(
+        mut cpu: Cpu,
+        cpuid: Arc<CpuidTable>,
+        platform: VcpuPlatform,
+        entry: Option<CpuState>,
+    ) -> Self {
+        let awaits_startup = entry.is_none();
+        if let Some(entry) = entry {
+            cpu.state = entry;
+            cpu.flush_tlb();
+        }
+        Self { cpu, cpuid, platform, awaits_startup }
+    }
+
+    /// Runs the vCPU on a thread of its own until the machine stops.
+    pub fn spawn(mut self, accelerator: Arc<dyn Accelerator>) -> Result<JoinHandle<()>> {
+        let builder = thread::Builder::new().name(format!("vcpu{}", self.platform.index()));
+        let run = move || {
+            // Where the host refuses, timers are only a little later.
+            let _ =
+                rustix::thread::set_current_timer_slack(NonZeroU64::new(TIMER_SLACK_NANOSECONDS));
+            if let Err(error) = self.run(&*accelerator) {
+                self.platform.board().stopper.stop(Ending::Failure(error));
+            }
+        };
+        builder.spawn(run).context("cannot start a thread for each vCPU; lower --cpus")
+    }
+
+    fn run(&mut self, accelerator: &dyn Accelerator) -> Result<()> {
+        let mut executor = accelerator.executor(&self.cpuid, &self.platform)?;
+        while !self.platform.board().stopper.is_stopped() {
+            self.follow_startup_protocol(&mut *executor)?;
+            if self.can_run() {
+                let exit = executor.run(&mut self.cpu, &mut self.platform)?;
+                self.handle_exit(exit, &mut *executor)?;
+            } else if !self.platform.board().stopper.is_stopped() {
+                // Asked again, since the ring for it may have been answered above.
+                self.sleep();
+            }
+        }
+        log::debug!(
+            "vCPU {} ran {} instructions in the engine",
+            self.platform.index(),
+            self.cpu.instructions()
+        );
+        Ok(())
+    }
+
+    /// Applies an INIT and a start-up IPI, where they have come.
+    fn follow_startup_protocol(&mut self, executor: &mut dyn Executor) -> Result<()> {
+        // The poll answers the doorbell, so it comes first: a later IPI will ring again.
+        if !self.platform.poll().stop && !self.awaits_startup {
+            return Ok(());
+        }
+        let (init, startup) =
+            self.platform.with_apic(|apic, _| (apic.take_init(), apic.take_startup()));
+        if init && self.platform.index() == 0 {
+            // The bootstrap processor would restart the firmware.
+            self.platform.board().stopper.stop(Ending::Reset);
+        }
+        if init {
+            executor.release(&mut self.cpu, &mut self.platform)?;
+            self.cpu.init();
+            self.awaits_startup = true;
+        }
+        if let Some(page) = startup {
+            self.cpu.startup(page);
+            self.awaits_startup = false;
+        }
+        Ok(())
+    }
+
+    /// Whether the core has work. One that is halted has, if the executor has an event to deliver.
+    fn can_run(&mut self) -> bool {
+        if self.awaits_startup {
+            return false;
+        }
+        let (pending, state) = (self.platform.poll(), &self.cpu.state);
+        !state.halted
+            || pending.stop
+            || pending.nmi && !state.nmi_blocked
+            || pending.interrupt && state.rflags & engine::bits::rflags::IF != 0
+            || self.cpu.pending_exception.is_some()
+    }
+
+    fn sleep(&self) {
+        self.platform.doorbell().wait(self.platform.until_timer().unwrap_or(Duration::MAX));
+    }
+
+    fn handle_exit(&mut self, exit: Exit, executor: &mut dyn Executor) -> Result<()> {
+        let index = self.platform.index();
+        match exit {
+            Exit::Budget | Exit::Stopped | Exit::Halted => {}
+            Exit::UnknownInstruction(instruction) => guest_log!(
+                Warn,
+                "the engine lacks the instruction at {instruction}; vCPU {index} gets #UD"
+            ),
+            Exit::Unsupported(feature, instruction) => bail!(
+                "the engine does not model {feature}, which vCPU {index} needs for the instruction \
+                 at {instruction}"
+            ),
+            Exit::TripleFault => {
+                executor.release(&mut self.cpu, &mut self.platform)?;
+                return Err(triple_fault(index, &self.cpu.state));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn triple_fault(index: usize, state: &CpuState) -> anyhow::Error {
+    anyhow!(
+        "triple fault on vCPU {index} at {:#x} ({}-bit code, ring {}, RSP {:#x}, CR2 {:#x}): the \
+         guest could not handle an exception",
+        state.linear_rip(),
+        state.bitness(),
+        state.cpl(),
+        state.gpr[engine::bits::gpr::RSP],
+        state.cr2,
+    )
+}

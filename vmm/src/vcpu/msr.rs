@@ -1,0 +1,128 @@
+//! The MSRs that only hold a value: identification, MTRRs and machine checks. Any other raises #GP.
+
+use cpuid::{PHYSICAL_ADDRESS_BITS, PmuModel};
+use vpmu::GeneralProtection;
+
+use crate::machine::layout::DEVICE_HOLE;
+
+const IA32_PLATFORM_ID: u32 = 0x17;
+const IA32_FEATURE_CONTROL: u32 = 0x3A;
+const IA32_BIOS_SIGN_ID: u32 = 0x8B;
+const MSR_PLATFORM_INFO: u32 = 0xCE;
+const IA32_MTRRCAP: u32 = 0xFE;
+const IA32_ARCH_CAPABILITIES: u32 = 0x10A;
+const IA32_MCG_CAP: u32 = 0x179;
+const IA32_MCG_STATUS: u32 = 0x17A;
+const IA32_MISC_ENABLE: u32 = 0x1A0;
+const IA32_MTRR_PHYSBASE0: u32 = 0x200;
+const IA32_MTRR_PHYSMASK7: u32 = 0x20F;
+const IA32_MTRR_DEF_TYPE: u32 = 0x2FF;
+
+const FEATURE_CONTROL_LOCK: u64 = 1 << 0;
+const MICROCODE_REVISION: u64 = 1 << 32;
+const MCG_STATUS_BITS: u64 = 0b111;
+
+const MISC_FAST_STRINGS: u64 = 1 << 0;
+const MISC_PERFMON_AVAILABLE: u64 = 1 << 7;
+const MISC_BTS_UNAVAILABLE: u64 = 1 << 11;
+const MISC_PEBS_UNAVAILABLE: u64 = 1 << 12;
+
+const VARIABLE_MTRRS: usize = 8;
+const MTRRCAP_WC: u64 = 1 << 10;
+const MTRR_ENABLE: u64 = 1 << 11;
+const MTRR_TYPE: u64 = 0xFF;
+const MTRR_ADDRESS: u64 = (1 << PHYSICAL_ADDRESS_BITS) - 0x1000;
+const UNCACHEABLE: u64 = 0;
+const WRITE_BACK: u64 = 6;
+
+/// One vCPU's values. Memory types are remembered, and have no effect.
+#[derive(Clone, Debug)]
+pub struct Msrs {
+    arch_capabilities: u64,
+    misc_enable: u64,
+    mcg_status: u64,
+    mtrr_def_type: u64,
+    /// PHYSBASE and PHYSMASK, in turn.
+    variable_mtrrs: [u64; 2 * VARIABLE_MTRRS],
+}
+
+impl Msrs {
+    /// The values as firmware leaves them: all write-back, but for the device hole.
+    pub fn new(pmu: &PmuModel, arch_capabilities: u64) -> Self {
+        let perfmon = if pmu.has_counters() { MISC_PERFMON_AVAILABLE } else { 0 };
+        let mut variable_mtrrs = [0; 2 * VARIABLE_MTRRS];
+        variable_mtrrs[0] = DEVICE_HOLE.start | UNCACHEABLE;
+        variable_mtrrs[1] =
+            DEVICE_HOLE.start.wrapping_sub(DEVICE_HOLE.end) & MTRR_ADDRESS | MTRR_ENABLE;
+        Self {
+            arch_capabilities,
+            misc_enable: MISC_FAST_STRINGS | MISC_BTS_UNAVAILABLE | MISC_PEBS_UNAVAILABLE | perfmon,
+            mcg_status: 0,
+            mtrr_def_type: MTRR_ENABLE | WRITE_BACK,
+            variable_mtrrs,
+        }
+    }
+
+    pub fn read(&self, msr: u32) -> Result<u64, GeneralProtection> {
+        Ok(match msr {
+            // No CPUID faulting, no turbo ratios, and no machine-check banks.
+            IA32_PLATFORM_ID | MSR_PLATFORM_INFO | IA32_MCG_CAP => 0,
+            IA32_FEATURE_CONTROL => FEATURE_CONTROL_LOCK,
+            IA32_BIOS_SIGN_ID => MICROCODE_REVISION,
+            IA32_MTRRCAP => MTRRCAP_WC | VARIABLE_MTRRS as u64,
+            IA32_ARCH_CAPABILITIES => self.arch_capabilities,
+            IA32_MCG_STATUS => self.mcg_status,
+            IA32_MISC_ENABLE => self.misc_enable,
+            IA32_MTRR_PHYSBASE0..=IA32_MTRR_PHYSMASK7 => {
+                self.variable_mtrrs[(msr - IA32_MTRR_PHYSBASE0) as usize]
+            }
+            IA32_MTRR_DEF_TYPE => self.mtrr_def_type,
+            _ => return Err(GeneralProtection),
+        })
+    }
+
+    pub fn write(&mut self, msr: u32, value: u64) -> Result<(), GeneralProtection> {
+        let (register, allowed) = match msr {
+            // Software clears it, and CPUID then loads the revision again.
+            IA32_BIOS_SIGN_ID => return Ok(()),
+            // Its other bits are read-only, or control what this CPU lacks.
+            IA32_MISC_ENABLE => {
+                self.misc_enable =
+                    self.misc_enable & !MISC_FAST_STRINGS | value & MISC_FAST_STRINGS;
+                return Ok(());
+            }
+            IA32_MCG_STATUS => (&mut self.mcg_status, MCG_STATUS_BITS),
+            IA32_MTRR_PHYSBASE0..=IA32_MTRR_PHYSMASK7 => {
+                let low_bits = if msr.is_multiple_of(2) { MTRR_TYPE } else { MTRR_ENABLE };
+                let index = (msr - IA32_MTRR_PHYSBASE0) as usize;
+                (&mut self.variable_mtrrs[index], MTRR_ADDRESS | low_bits)
+            }
+            IA32_MTRR_DEF_TYPE => (&mut self.mtrr_def_type, MTRR_ENABLE | MTRR_TYPE),
+            _ => return Err(GeneralProtection),
+        };
+        if value & !allowed != 0 {
+            return Err(GeneralProtection);
+        }
+        *register = value;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn writes_keep_to_the_defined_bits() {
+        let mut msrs = Msrs::new(&PmuModel::default(), 0);
+        assert_eq!(msrs.read(IA32_MTRR_PHYSBASE0 + 1), Ok(0xFF_C000_0800));
+        assert_eq!(msrs.write(IA32_MTRR_PHYSMASK7, 0xFF_FFF0_0800), Ok(()));
+        assert_eq!(msrs.write(IA32_MTRR_PHYSMASK7, 1 << 40), Err(GeneralProtection));
+        assert_eq!(msrs.read(IA32_MTRR_PHYSMASK7), Ok(0xFF_FFF0_0800));
+
+        assert_eq!(msrs.write(IA32_MISC_ENABLE, MISC_PERFMON_AVAILABLE), Ok(()));
+        assert_eq!(msrs.read(IA32_MISC_ENABLE), Ok(MISC_BTS_UNAVAILABLE | MISC_PEBS_UNAVAILABLE));
+        assert_eq!(msrs.write(IA32_ARCH_CAPABILITIES, 0), Err(GeneralProtection));
+        assert_eq!(msrs.read(0x1234), Err(GeneralProtection));
+    }
+}

@@ -1,0 +1,184 @@
+//! One vCPU's view of the machine: its local APIC, its clock and the buses.
+//!
+//! Every executor goes through this, and nothing here knows which one is running.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use devices::apic::{Broadcast, InvalidAccess, LocalApic};
+use devices::guest_log;
+use engine::{Pending, Platform};
+use vpmu::GeneralProtection;
+
+use super::{Doorbell, Msrs};
+use crate::machine::{Board, ordered_host_tsc};
+
+const IA32_TIME_STAMP_COUNTER: u32 = 0x10;
+const IA32_APIC_BASE: u32 = 0x1B;
+const IA32_TSC_ADJUST: u32 = 0x3B;
+
+/// The machine's side of a vCPU.
+pub struct VcpuPlatform {
+    board: Arc<Board>,
+    index: usize,
+    msrs: Msrs,
+    tsc_adjust: u64,
+    /// What the APIC had pending when it was last locked. With this, a poll takes no lock.
+    pending: Pending,
+    timer_deadline: Option<u64>,
+}
+
+impl VcpuPlatform {
+    pub fn new(board: Arc<Board>, index: usize, msrs: Msrs) -> Self {
+        let pending = Pending::default();
+        Self { board, index, msrs, tsc_adjust: 0, pending, timer_deadline: None }
+    }
+
+    /// The vCPU's number, which is also its APIC ID.
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    pub fn board(&self) -> &Board {
+        &self.board
+    }
+
+    pub fn doorbell(&self) -> &Doorbell {
+        &self.board.doorbells[self.index]
+    }
+
+    /// What to add to the host's TSC to get this vCPU's. It changes only by an MSR write.
+    pub fn tsc_offset(&self) -> u64 {
+        self.board.clock.offset().wrapping_add(self.tsc_adjust)
+    }
+
+    /// How long until the APIC timer needs a [`poll`](Platform::poll).
+    pub fn until_timer(&self) -> Option<Duration> {
+        self.timer_deadline.map(|deadline| self.board.clock.until(deadline))
+    }
+
+    /// Runs `access` on the local APIC, brought up to the time that `access` is given.
+    pub fn with_apic<T>(&mut self, access: impl FnOnce(&mut LocalApic, u64) -> T) -> T {
+        let mut apic = self.board.apics.apic(self.index);
+        let now = self.board.clock.now();
+        apic.advance(now);
+        let result = access(&mut apic, now);
+        self.pending = Pending {
+            stop: apic.has_init(),
+            nmi: apic.has_nmi(),
+            interrupt: apic.pending_interrupt().is_some(),
+        };
+        self.timer_deadline = apic.timer_deadline();
+        result
+    }
+
+    fn broadcast(&self, broadcast: Option<Broadcast>) {
+        match broadcast {
+            Some(Broadcast::Ipi(message)) => self.board.apics.deliver(message),
+            Some(Broadcast::EndOfInterrupt(vector)) => self.board.ioapic.end_of_interrupt(vector),
+            None => {}
+        }
+    }
+
+    fn apic_page_offset(&self, address: u64) -> Option<u64> {
+        self.board.apics.apic(self.index).page_offset(address)
+    }
+}
+
+impl Platform for VcpuPlatform {
+    fn poll(&mut self) -> Pending {
+        let is_due = |deadline| self.board.clock.now() >= deadline;
+        if self.doorbell().answer() || self.timer_deadline.is_some_and(is_due) {
+            self.with_apic(|_, _| ());
+        }
+        Pending { stop: self.pending.stop || self.board.stopper.is_stopped(), ..self.pending }
+    }
+
+    fn take_interrupt(&mut self) -> Option<u8> {
+        self.with_apic(|apic, _| apic.acknowledge_interrupt())
+    }
+
+    fn take_nmi(&mut self) {
+        self.with_apic(|apic, _| apic.take_nmi());
+    }
+
+    fn performance_interrupt(&mut self) {
+        self.with_apic(|apic, _| apic.raise_pmi());
+    }
+
+    fn port_read(&mut self, port: u16, data: &mut [u8]) {
+        self.board.read_port(port, data);
+    }
+
+    fn port_write(&mut self, port: u16, data: &[u8]) {
+        self.board.write_port(port, data);
+    }
+
+    fn mmio_read(&mut self, address: u64, data: &mut [u8]) {
+        match self.apic_page_offset(address) {
+            Some(offset) => self.with_apic(|apic, now| apic.read_page(offset, data, now)),
+            None => self.board.read_mmio(address, data),
+        }
+    }
+
+    fn mmio_write(&mut self, address: u64, data: &[u8]) {
+        match self.apic_page_offset(address) {
+            Some(offset) => {
+                let broadcast = self.with_apic(|apic, now| apic.write_page(offset, data, now));
+                self.broadcast(broadcast);
+            }
+            None => self.board.write_mmio(address, data),
+        }
+    }
+
+    fn read_msr(&mut self, msr: u32) -> Result<u64, GeneralProtection> {
+        match msr {
+            IA32_TIME_STAMP_COUNTER => Ok(self.tsc()),
+            IA32_TSC_ADJUST => Ok(self.tsc_adjust),
+            IA32_APIC_BASE => Ok(self.with_apic(|apic, _| apic.base_msr())),
+            _ if LocalApic::X2APIC_MSRS.contains(&msr) => {
+                self.with_apic(|apic, now| apic.read_msr(msr, now)).map_err(general_protection)
+            }
+            _ => self.msrs.read(msr),
+        }
+        .inspect_err(|_| guest_log!(Debug, "RDMSR of {msr:#x} raised #GP"))
+    }
+
+    fn write_msr(&mut self, msr: u32, value: u64) -> Result<(), GeneralProtection> {
+        match msr {
+            IA32_TIME_STAMP_COUNTER => {
+                self.tsc_adjust = value.wrapping_sub(self.board.clock.now());
+                Ok(())
+            }
+            IA32_TSC_ADJUST => {
+                self.tsc_adjust = value;
+                Ok(())
+            }
+            IA32_APIC_BASE => {
+                self.with_apic(|apic, _| apic.set_base_msr(value)).map_err(general_protection)
+            }
+            _ if LocalApic::X2APIC_MSRS.contains(&msr) => self
+                .with_apic(|apic, now| apic.write_msr(msr, value, now))
+                .map(|broadcast| self.broadcast(broadcast))
+                .map_err(general_protection),
+            _ => self.msrs.write(msr, value),
+        }
+        .inspect_err(|_| guest_log!(Debug, "WRMSR of {value:#x} to {msr:#x} raised #GP"))
+    }
+
+    fn tsc(&mut self) -> u64 {
+        ordered_host_tsc().wrapping_add(self.tsc_offset())
+    }
+
+    fn cr8(&mut self) -> u8 {
+        self.with_apic(|apic, _| apic.cr8())
+    }
+
+    fn set_cr8(&mut self, value: u8) {
+        self.with_apic(|apic, _| apic.set_cr8(value));
+    }
+}
+
+fn general_protection(_: InvalidAccess) -> GeneralProtection {
+    GeneralProtection
+}
