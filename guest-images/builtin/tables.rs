@@ -19,6 +19,7 @@ const USER_DATA_DESCRIPTOR: u64 = 0x00CF_F300_0000_FFFF;
 const USER_CODE_DESCRIPTOR: u64 = 0x00AF_FB00_0000_FFFF;
 
 const NMI: usize = 2;
+const BREAKPOINT: usize = 3;
 const GENERAL_PROTECTION: usize = 13;
 
 #[repr(C, align(16))]
@@ -52,7 +53,7 @@ pub struct Processor {
     pub user_stacks: [Stack; 2],
     nmi_stack: Stack,
     gdt: [u64; 7],
-    idt: [u128; trap::YIELD_VECTOR + 1],
+    idt: [u128; trap::VECTORS],
 }
 
 static PROCESSORS: [Reserved<Processor>; MAX_CPUS] = [const {
@@ -85,7 +86,7 @@ pub fn load(index: usize) -> &'static mut Processor {
         *gate = match vector {
             NMI => interrupt_gate(sampler::pmi_entry as *const (), 0, 1),
             GENERAL_PROTECTION => interrupt_gate(trap::general_protection as *const (), 0, 0),
-            trap::YIELD_VECTOR => interrupt_gate(trap::task_yielded as *const (), 3, 0),
+            BREAKPOINT => interrupt_gate(trap::task_yielded as *const (), 3, 0),
             _ => interrupt_gate(trap::fatal_entry(vector), 0, 0),
         };
     }

@@ -5,11 +5,11 @@ use core::mem::offset_of;
 
 use crate::tables::{self, Processor, TaskStateSegment};
 
-pub const YIELD_VECTOR: usize = 32;
+pub const VECTORS: usize = 32;
 
 global_asm!(
     include_str!("trap.s"),
-    YIELD_VECTOR = const YIELD_VECTOR,
+    VECTORS = const VECTORS,
     USER_CODE = const tables::USER_CODE,
     USER_DATA = const tables::USER_DATA,
     TSS_RSP0 = const offset_of!(TaskStateSegment, rsp0),
@@ -71,13 +71,15 @@ impl Task {
 }
 
 /// Makes the kernel's [`Task::resume`] return `value`. Always inlined, to add no call record.
+///
+/// The way in is INT3, since a KVM without hardware support may deliver neither SYSCALL nor INT n.
 #[inline(always)]
 pub fn yield_to_kernel(value: usize) {
     // SAFETY: the kernel keeps only RIP and RSP; all else is saved here or declared clobbered.
     unsafe {
         asm!(
-            "push rbx", "push rbp", "int {vector}", "pop rbp", "pop rbx",
-            vector = const YIELD_VECTOR, inout("rax") value => _,
+            "push rbx", "push rbp", "int3", "pop rbp", "pop rbx",
+            inout("rax") value => _,
             out("r12") _, out("r13") _, out("r14") _, out("r15") _, clobber_abi("C"),
         );
     }

@@ -5,7 +5,7 @@
 .global fatal_entries
 fatal_entries:
 .set vector, 0
-.rept {YIELD_VECTOR}
+.rept {VECTORS}
     .byte 0xBF                          // mov edi, vector
     .long vector
     jmp .Lfatal

@@ -207,6 +207,7 @@ impl Core<'_> {
         self.state.segments[seg::CS] = code;
         (self.state.rip, self.state.rflags, self.state.gpr[RSP]) = (rip, rflags, rsp);
         self.handover.stray_rdpmcs += 1;
+        self.handover.pmu_accesses += 1;
         // An interrupt that came first may have left records that end in the handler.
         if self.pmu.is_recording() && !self.pmu.call_stack_mode() {
             self.pmu.lbr_mut().clear();
