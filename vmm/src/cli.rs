@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 use std::process;
 
-use clap::{ArgAction, Args, Parser};
+use clap::{ArgAction, Args, Parser, Subcommand};
 
+use crate::command::{CommandOptions, fetch};
 use crate::config::MachineConfig;
 use crate::{diagnostics, ending};
 
@@ -12,15 +13,18 @@ const AFTER_HELP: &str = "\
 Examples:
   perfvisor --vpmu lbr                            Run the built-in guest
   perfvisor --vpmu lbr --kernel K --initrd F      Boot a kernel, its console on this terminal
+  perfvisor --vpmu lbr -- perf record -b ./prog   Run a host program in a guest
 
 Exit status:
-  0    The guest powered off or reset
+  0    The guest powered off or reset; with a COMMAND, the status is the command's
   124  --timeout ran out
   125  Perfvisor failed: bad input, a triple fault or a guest panic";
 
 /// Run a virtual machine that has an Intel PMU with Architectural LBR, on any x86-64 Linux host.
 #[derive(Debug, Parser)]
 #[command(name = "perfvisor", version, after_help = AFTER_HELP, args_override_self = true)]
+#[command(subcommand_value_name = "TOOL", subcommand_help_heading = "Tools")]
+#[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
 pub struct Cli {
     #[command(flatten)]
     pub machine: MachineConfig,
@@ -28,9 +32,26 @@ pub struct Cli {
     #[command(flatten)]
     pub guest: GuestOptions,
 
+    #[command(flatten)]
+    pub command: CommandOptions,
+
+    #[command(subcommand)]
+    pub tool: Option<Tool>,
+
     /// Say more on stderr; -vv adds what the guest does that the machine ignores
-    #[arg(short, long, action = ArgAction::Count)]
+    #[arg(short, long, global = true, action = ArgAction::Count)]
     pub verbose: u8,
+}
+
+/// What Perfvisor can do besides running a guest.
+#[derive(Debug, Subcommand)]
+pub enum Tool {
+    /// Cache a Debian cloud kernel for `-- COMMAND`, and print its path; needs no root
+    FetchKernel {
+        /// The series to fetch [default: 6.12, or else the Debian release's own]
+        #[arg(value_parser = fetch::parse_series)]
+        series: Option<String>,
+    },
 }
 
 /// What to boot, and where its console goes.

@@ -3,6 +3,7 @@
 mod accel;
 mod boot;
 mod cli;
+mod command;
 mod config;
 mod diagnostics;
 mod ending;
@@ -15,7 +16,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use crate::cli::Cli;
+use crate::cli::{Cli, Tool};
 use crate::ending::Ending;
 
 fn main() -> ExitCode {
@@ -25,5 +26,9 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> Result<Ending> {
-    standalone::run(&cli.machine, &cli.guest)
+    match cli.tool {
+        Some(Tool::FetchKernel { series }) => command::fetch::run(series.as_deref()),
+        None if cli.command.is_given() => command::run(&cli.machine, &cli.guest, &cli.command),
+        None => standalone::run(&cli.machine, &cli.guest),
+    }
 }

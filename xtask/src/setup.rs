@@ -19,6 +19,7 @@ const PACKAGES: &[&str] = &[
     "llvm-19",
     "qemu-system-x86",
     "xz-utils",
+    "zstd",
 ];
 const KERNEL_SERIES: [&str; 2] = ["6.12", "6.1"];
 

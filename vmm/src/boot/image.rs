@@ -84,6 +84,11 @@ impl Kernel {
         self.format
     }
 
+    /// The whole file.
+    pub fn bytes(&self) -> &[u8] {
+        &self.file.bytes
+    }
+
     /// A part of the file that its own headers say is there.
     pub(super) fn bytes_at(&self, offset: u64, length: u64) -> Result<&[u8]> {
         let (name, bytes) = (&self.file.name, &self.file.bytes);

@@ -57,6 +57,27 @@ impl Drop for Keyboard {
     }
 }
 
+/// The terminal while a guest's own terminal does all the work. Dropping this restores it.
+pub struct RawMode(());
+
+impl RawMode {
+    /// Passes every byte through unchanged, in both directions.
+    pub fn enter() -> Result<Self> {
+        let mut settings = tcgetattr(io::stdin()).context("cannot read the terminal's settings")?;
+        *lock(&SAVED) = Some(settings.clone());
+        settings.make_raw();
+        tcsetattr(io::stdin(), OptionalActions::Now, &settings)
+            .context("cannot set up the terminal")?;
+        Ok(Self(()))
+    }
+}
+
+impl Drop for RawMode {
+    fn drop(&mut self) {
+        restore();
+    }
+}
+
 /// Takes the terminal out of raw mode, if it is in it.
 pub fn restore() {
     if let Some(saved) = lock(&SAVED).take() {

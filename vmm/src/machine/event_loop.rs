@@ -13,6 +13,9 @@ use crate::host::signals::Signals;
 const GRACE_PERIOD: Duration = Duration::from_secs(2);
 const MAX_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
+/// Takes a signal that would end the run, and returns true if it has dealt with it.
+pub type SignalHandler = Box<dyn FnMut(i32) -> bool>;
+
 /// Watches everything outside the guest that can end a run.
 pub struct EventLoop {
     events: EventManager<Box<dyn MutEventSubscriber>>,
@@ -36,15 +39,17 @@ impl EventLoop {
     }
 
     /// Waits until the run has been stopped, and says why it was.
-    pub fn wait_for_ending(&mut self) -> Result<Ending> {
+    pub fn wait_for_ending(&mut self, mut handler: SignalHandler) -> Result<Ending> {
         loop {
             if let Some(ending) = self.stopper.take_ending() {
                 return Ok(ending);
             }
             let remaining = self.timeout.map(|limit| limit.saturating_sub(self.started.elapsed()));
             self.dispatch(remaining.unwrap_or(Duration::MAX))?;
-            if let Some(ending) = self.interruption() {
-                self.stopper.stop(ending);
+            match self.interruption() {
+                Some(Ending::Signal(signal)) if handler(signal) => {}
+                Some(ending) => self.stopper.stop(ending),
+                None => {}
             }
         }
     }

@@ -29,7 +29,7 @@ pub use clock::{Clock, ordered_host_tsc};
 pub use stop::Stopper;
 
 use self::clock::Calibration;
-use self::event_loop::EventLoop;
+use self::event_loop::{EventLoop, SignalHandler};
 use crate::accel::{self, Accelerator};
 use crate::boot::{self, Boot};
 use crate::config::{MachineConfig, MemorySize};
@@ -55,6 +55,7 @@ pub struct Machine {
     entry: CpuState,
     spool: Spool,
     timeout: Option<Duration>,
+    signal_handler: Option<SignalHandler>,
 }
 
 impl Machine {
@@ -104,17 +105,16 @@ impl Machine {
             entry: loaded.entry,
             spool,
             timeout: config.timeout,
+            signal_handler: None,
         })
     }
 
     /// The guest's RAM, for a device. Executors hear of every write made through it.
-    #[allow(dead_code)]
     pub fn ram(&self) -> GuestRam {
         self.board.ram.clone()
     }
 
     /// Where a device sends its interrupts.
-    #[allow(dead_code)]
     pub fn msi_sink(&self) -> Arc<dyn MsiSink> {
         self.board.apics.clone()
     }
@@ -125,13 +125,18 @@ impl Machine {
     }
 
     /// Plugs `device` into the next PCI slot, and returns the slot's number.
-    #[allow(dead_code)]
     pub fn add_pci_device(&mut self, device: SharedPciDevice) -> Result<u8> {
         Ok(self.board.pci.add(device)?)
     }
 
+    /// Offers `handler` each signal that would end the run. It returns true to keep the run going.
+    pub fn offer_signals(&mut self, handler: impl FnMut(i32) -> bool + 'static) {
+        self.signal_handler = Some(Box::new(handler));
+    }
+
     /// Runs the guest to its end. By then the console has been written out and the terminal restored.
-    pub fn run(self, console: Console) -> Result<Ending> {
+    pub fn run(mut self, console: Console) -> Result<Ending> {
+        let signal_handler = self.signal_handler.take().unwrap_or_else(|| Box::new(|_| false));
         let (stopper, spool, accelerator) =
             (self.stopper(), self.spool.clone(), self.accelerator.clone());
         let mut events = EventLoop::new(stopper.clone(), self.timeout)?;
@@ -146,7 +151,7 @@ impl Machine {
                 Err(error) => stopper.stop(Ending::Failure(error)),
             }
         }
-        let ending = events.wait_for_ending()?;
+        let ending = events.wait_for_ending(signal_handler)?;
 
         board.doorbells.iter().for_each(Doorbell::ring);
         spool.close();

@@ -1,0 +1,7 @@
+//! `perfvisor -- COMMAND`, end to end.
+
+mod failures;
+mod files;
+mod streams;
+mod terminal;
+mod unprivileged;

@@ -1,0 +1,108 @@
+//! Keeps the end of the serial console, to say why a guest ended before its command did.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::sync::{Arc, Mutex};
+
+use anyhow::anyhow;
+use devices::lock;
+use link::CONSOLE_PREFIX;
+
+use crate::ending::Ending;
+
+/// Enough for the backtraces that follow a panic's first line.
+const KEPT_BYTES: usize = 64 << 10;
+const MAX_QUOTED_CHARS: usize = 300;
+const PANIC: &str = "Kernel panic - not syncing";
+const OUT_OF_MEMORY: &str = "Out of memory: Killed process";
+const KILLED: u8 = 128 + libc::SIGKILL as u8;
+
+#[derive(Clone, Default)]
+pub struct Transcript(Arc<Mutex<Vec<u8>>>);
+
+impl Transcript {
+    /// Where the console goes: to this transcript, and to `file`.
+    pub fn writer(&self, file: Option<File>) -> impl Write + Send + use<> {
+        Tee { transcript: self.clone(), file }
+    }
+
+    /// The init never stops the machine, so a guest that stops by itself has failed.
+    pub fn explain(&self, ending: Ending) -> Ending {
+        let text = String::from_utf8_lossy(&lock(&self.0)).into_owned();
+        let line_from = |marker| {
+            let line = text[text.rfind(marker)?..].lines().next()?;
+            Some(format!("{line:.MAX_QUOTED_CHARS$}"))
+        };
+        let event = match ending {
+            Ending::PowerOff => "powered off",
+            Ending::Reset if text.contains(PANIC) => "panicked",
+            Ending::Panic => "panicked",
+            Ending::Reset => "reset",
+            Ending::Status(KILLED) if text.contains(OUT_OF_MEMORY) => {
+                log::warn!("the guest ran out of memory and killed a process; raise --memory");
+                return ending;
+            }
+            _ => return ending,
+        };
+        if let Some(line) = line_from(CONSOLE_PREFIX) {
+            return Ending::Failure(anyhow!("{}", line.trim_start_matches(CONSOLE_PREFIX)));
+        }
+        let cause = line_from(PANIC).map(|line| format!(" ({line})")).unwrap_or_default();
+        let is_short_of_memory =
+            cause.contains("memory") || text.contains("Initramfs unpacking failed");
+        let advice = if is_short_of_memory {
+            "raise --memory"
+        } else {
+            "--console FILE keeps the kernel's log"
+        };
+        Ending::Failure(anyhow!("the guest {event} before its command ended{cause}; {advice}"))
+    }
+}
+
+struct Tee {
+    transcript: Transcript,
+    file: Option<File>,
+}
+
+impl Write for Tee {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let length = self.file.as_mut().map_or(Ok(bytes.len()), |file| file.write(bytes))?;
+        let mut kept = lock(&self.transcript.0);
+        kept.extend_from_slice(&bytes[..length]);
+        let excess = kept.len().saturating_sub(KEPT_BYTES);
+        kept.drain(..excess);
+        Ok(length)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn explain(console: &str, ending: Ending) -> String {
+        let transcript = Transcript::default();
+        transcript.writer(None).write_all(console.as_bytes()).unwrap();
+        match transcript.explain(ending) {
+            Ending::Failure(error) => error.to_string(),
+            other => format!("{other:?}"),
+        }
+    }
+
+    #[test]
+    fn a_guest_that_stops_by_itself_has_failed() {
+        assert!(
+            explain("", Ending::Reset).starts_with("the guest reset before its command ended;")
+        );
+        assert!(explain("", Ending::PowerOff).starts_with("the guest powered off before"));
+        assert_eq!(explain("", Ending::Status(3)), "Status(3)");
+
+        let console = format!("[1.0] {PANIC}: System is deadlocked on memory\r\n[1.1] CPU: 0\r\n");
+        assert!(
+            explain(&console, Ending::Reset).ends_with("deadlocked on memory); raise --memory")
+        );
+    }
+}

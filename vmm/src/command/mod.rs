@@ -1,0 +1,119 @@
+//! `-- COMMAND`: boots Linux with the host's files, and runs a host program in it.
+
+mod console;
+pub mod fetch;
+mod initramfs;
+mod job;
+mod kernel;
+mod modules;
+mod session;
+mod streams;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use devices::virtio::fs::{FileSystem, Limits};
+use devices::virtio::{Device, Port, VirtioPci};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use self::console::Transcript;
+use self::session::Session;
+use crate::boot::{Boot, Format, Kernel, Payload};
+use crate::cli::GuestOptions;
+use crate::config::MachineConfig;
+use crate::ending::Ending;
+use crate::machine::{Console, Machine};
+
+const MAX_SERVER_DESCRIPTORS: u64 = 65_536;
+/// What the rest of the process may need, beside one for each vCPU and each share.
+const RESERVED_DESCRIPTORS: u64 = 128;
+const MIN_SERVER_DESCRIPTORS: u64 = 32;
+/// Linux needs more than this to remember a file, so only a hostile guest meets the limit.
+const GUEST_BYTES_PER_NODE: u64 = 512;
+
+/// The command, and what it sees of the host.
+#[derive(Debug, Args)]
+pub struct CommandOptions {
+    /// Let COMMAND write to DIR too, or with :ro only read it; may be repeated
+    #[arg(long, value_name = "DIR[:ro]", requires = "command")]
+    share: Vec<OsString>,
+
+    /// Where the kernel's modules are [default: the lib/modules that goes with its boot folder]
+    #[arg(long, value_name = "DIR", requires = "command")]
+    modules: Option<PathBuf>,
+
+    /// A host program to run in the guest, which can read the host's files and write to the current
+    /// directory
+    #[arg(last = true, conflicts_with = "initrd")]
+    command: Vec<OsString>,
+}
+
+impl CommandOptions {
+    pub fn is_given(&self) -> bool {
+        !self.command.is_empty()
+    }
+}
+
+/// Boots the guest and runs the command to its end.
+pub fn run(
+    config: &MachineConfig,
+    guest: &GuestOptions,
+    options: &CommandOptions,
+) -> Result<Ending> {
+    let (exports, job) = job::plan(&options.command, &options.share)?;
+    let limits = server_limits(config, job.mounts.len())?;
+    let kernel_path = guest.kernel.clone().map_or_else(kernel::find_default, Ok)?;
+    log::info!("the kernel is {}", kernel_path.display());
+    let kernel = Kernel::read(&kernel_path)?;
+    ensure!(
+        matches!(kernel.format(), Format::BzImage | Format::Vmlinux),
+        "{} is a Multiboot image, and a COMMAND needs Linux; name another --kernel",
+        kernel_path.display()
+    );
+    let release = kernel::release(kernel.bytes());
+    let modules = modules::collect(&kernel_path, release, options.modules.as_deref())?;
+    let initramfs = initramfs::build(&modules).context("cannot pack the initramfs")?;
+
+    // Each byte on the console costs the guest several port accesses.
+    let quiet = guest.console.is_none().then_some("quiet");
+    let cmdline = quiet.into_iter().chain(guest.cmdline.as_deref()).collect::<Vec<_>>().join(" ");
+    let initrd = Some(Payload { name: "the initramfs".into(), bytes: initramfs.into() });
+    let mut machine = Machine::new(config, Boot { kernel, initrd, cmdline })?;
+
+    let (port, socket) = Port::new().context("cannot create a socket pair")?;
+    plug_in(&mut machine, port)?;
+    plug_in(&mut machine, FileSystem::new(link::FILE_SYSTEM_TAG, exports, limits))?;
+    let create = |path| crate::host::console::create_file(path, [&kernel_path]);
+    let transcript = Transcript::default();
+    let output = Box::new(transcript.writer(guest.console.as_deref().map(create).transpose()?));
+
+    let session = Session::start(socket, job, machine.stopper())?;
+    machine.offer_signals(session.signal_handler());
+    let ending = machine.run(Console { output, reads_stdin: false });
+    session.finish();
+    Ok(transcript.explain(ending?))
+}
+
+fn plug_in(machine: &mut Machine, device: impl Device) -> Result<()> {
+    let function = VirtioPci::new(device, machine.ram(), machine.msi_sink())
+        .context("cannot start a virtio device")?;
+    machine.add_pci_device(Arc::new(Mutex::new(function))).map(drop)
+}
+
+/// Raises our limit on descriptors as far as is of use, and gives the file server most of them.
+fn server_limits(config: &MachineConfig, shares: usize) -> Result<Limits> {
+    let reserved = RESERVED_DESCRIPTORS + u64::from(config.cpus) + shares as u64;
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    let allowed = maximum.unwrap_or(u64::MAX).min(MAX_SERVER_DESCRIPTORS + reserved);
+    let needed = reserved + MIN_SERVER_DESCRIPTORS;
+    ensure!(allowed >= needed, "a COMMAND needs {needed} file descriptors; raise `ulimit -n`");
+    setrlimit(Resource::Nofile, Rlimit { current: Some(allowed), maximum })
+        .context("cannot raise the limit on file descriptors")?;
+    Ok(Limits {
+        descriptors: (allowed - reserved) as usize,
+        nodes: (config.memory.bytes() / GUEST_BYTES_PER_NODE) as usize,
+    })
+}

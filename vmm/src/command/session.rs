@@ -1,0 +1,198 @@
+//! The host's side of the conversation with the guest init, on threads of its own.
+
+use std::io::{self, BufReader, ErrorKind, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result, bail, ensure};
+use devices::lock;
+use link::{Job, Link, Message, Stream};
+
+use super::streams::{self, Blocking, Keys};
+use crate::diagnostics;
+use crate::ending::Ending;
+use crate::host::terminal::RawMode;
+use crate::machine::Stopper;
+
+/// How long the command gets to end after a signal.
+const SIGNAL_GRACE: Duration = Duration::from_secs(10);
+/// `timeout` signals its child and then its whole group, which must not count as twice.
+const SIGNAL_ECHO: Duration = Duration::from_millis(250);
+/// How long output that has left the guest gets to be written, once the guest has been cut short.
+const DRAIN_GRACE: Duration = Duration::from_secs(2);
+const KILLED_BY_SIGNAL: i32 = 128;
+
+pub struct Session {
+    shared: Arc<Shared>,
+    socket: UnixStream,
+    /// Disconnects when the conversation is over and the output is written.
+    done: mpsc::Receiver<()>,
+}
+
+struct Shared {
+    link: Link,
+    stopper: Stopper,
+    phase: Mutex<Phase>,
+    /// The signal that was passed on to the command, and when.
+    signalled: OnceLock<(i32, Instant)>,
+}
+
+enum Phase {
+    Booting,
+    Running { _raw_mode: Option<RawMode> },
+    Over,
+}
+
+impl Session {
+    /// Waits for the init in the background, gives it `job`, and stops the machine after it.
+    pub fn start(socket: UnixStream, job: Job, stopper: Stopper) -> Result<Self> {
+        let clone = || socket.try_clone().context("cannot duplicate a socket");
+        let shared = Arc::new(Shared {
+            link: Link::host(clone()?),
+            stopper,
+            phase: Mutex::new(Phase::Booting),
+            signalled: OnceLock::new(),
+        });
+        let (reader, (alive, done)) = (BufReader::new(clone()?), mpsc::channel());
+        shared.spawn("command", move |shared| {
+            shared.stopper.stop(shared.converse(reader, job).unwrap_or_else(Ending::Failure));
+            drop(alive);
+        })?;
+        Ok(Self { shared, socket, done })
+    }
+
+    /// Passes the first signal on to the command. Returns false for one that should end the run.
+    pub fn signal_handler(&self) -> impl FnMut(i32) -> bool + use<> {
+        let shared = Arc::clone(&self.shared);
+        move |signal| shared.forward(signal)
+    }
+
+    /// Once the machine has stopped: writes out what has arrived, and restores the terminal.
+    pub fn finish(self) {
+        let _ = self.socket.shutdown(Shutdown::Both);
+        let _ = self.done.recv_timeout(DRAIN_GRACE);
+        *lock(&self.shared.phase) = Phase::Over;
+    }
+}
+
+impl Shared {
+    fn spawn<T: Send + 'static>(
+        self: &Arc<Self>,
+        name: &str,
+        work: impl FnOnce(&Arc<Self>) -> T + Send + 'static,
+    ) -> Result<JoinHandle<T>> {
+        let shared = Arc::clone(self);
+        let spawned = thread::Builder::new().name(name.into()).spawn(move || work(&shared));
+        spawned.with_context(|| format!("cannot start the {name} thread"))
+    }
+
+    fn converse(self: &Arc<Self>, mut reader: BufReader<UnixStream>, job: Job) -> Result<Ending> {
+        const BROKEN: &str = "the guest has broken its link to the host";
+        ensure!(self.link.receive(&mut reader).context(BROKEN)? == Message::Ready, BROKEN);
+        self.start_command(job)?;
+        let writers = [
+            self.spawn("stdout", |shared| {
+                shared.write_out(Stream::Output, Blocking(io::stdout()))
+            })?,
+            self.spawn("stderr", |shared| shared.write_out(Stream::Error, Blocking(io::stderr())))?,
+        ];
+
+        let last = self.link.receive(&mut reader);
+        self.link.close();
+        for writer in writers {
+            let _ = writer.join();
+        }
+        *lock(&self.phase) = Phase::Over;
+        let Message::Exit { status, failure } = last.context(BROKEN)? else { bail!(BROKEN) };
+        if let Some(failure) = failure {
+            diagnostics::report(failure.replace('\n', "\\n"));
+        }
+        // A shell leaves a loop only if its child dies of the signal itself.
+        Ok(match self.signalled.get() {
+            Some(&(signal, _)) if KILLED_BY_SIGNAL + signal == i32::from(status) => {
+                Ending::Signal(signal)
+            }
+            _ => Ending::Status(status),
+        })
+    }
+
+    fn start_command(self: &Arc<Self>, job: Job) -> Result<()> {
+        let terminal = streams::window_size();
+        if terminal.is_some() {
+            self.follow_window()?;
+        }
+        let merges_errors = streams::are_output_and_errors_one_file();
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let start = Message::Start(Job { terminal, merges_errors, now, ..job });
+        self.link.send(start).context("cannot send the command to the guest")?;
+
+        let mut phase = lock(&self.phase);
+        ensure!(matches!(*phase, Phase::Booting), "the run is over");
+        let raw_mode = terminal.map(|_| RawMode::enter()).transpose()?;
+        *phase = Phase::Running { _raw_mode: raw_mode };
+        self.spawn("stdin", move |shared| shared.read_in(terminal.is_some())).map(drop)
+    }
+
+    fn read_in(&self, is_terminal: bool) {
+        let input = Blocking(io::stdin());
+        let result = if is_terminal {
+            let escape = || self.stopper.stop(Ending::Signal(libc::SIGINT));
+            self.link.send_stream(Stream::Input, Keys::new(input, escape))
+        } else if streams::is_in_background() {
+            self.link.send_stream(Stream::Input, io::empty())
+        } else {
+            self.link.send_stream(Stream::Input, input)
+        };
+        // `nohup` opens the input for writing only, to say that there is none.
+        if let Err(error) = result
+            && error.raw_os_error() != Some(libc::EBADF)
+        {
+            log::warn!("the command's input ends early: {error}");
+        }
+    }
+
+    fn write_out(&self, stream: Stream, sink: impl Write) {
+        // A reader that has left is the command's affair: it gets SIGPIPE. A full disk is ours.
+        if let Err(error) = self.link.receive_stream(stream, sink)
+            && error.kind() != ErrorKind::BrokenPipe
+        {
+            let error = anyhow::Error::new(error).context("cannot write the command's output");
+            self.stopper.stop(Ending::Failure(error));
+        }
+    }
+
+    fn follow_window(self: &Arc<Self>) -> Result<()> {
+        let mut changes = signal_hook::iterator::Signals::new([libc::SIGWINCH])
+            .context("cannot catch SIGWINCH")?;
+        let follow = move |shared: &Arc<Self>| {
+            for size in changes.forever().filter_map(|_| streams::window_size()) {
+                if matches!(*lock(&shared.phase), Phase::Running { .. }) {
+                    let _ = shared.link.send(Message::Resize(size));
+                }
+            }
+        };
+        self.spawn("window", follow).map(drop)
+    }
+
+    fn forward(self: &Arc<Self>, signal: i32) -> bool {
+        if let Some((_, when)) = self.signalled.get() {
+            return when.elapsed() < SIGNAL_ECHO;
+        }
+        if !matches!(*lock(&self.phase), Phase::Running { .. }) {
+            return false;
+        }
+        let _ = self.signalled.set((signal, Instant::now()));
+        // Separate threads, because a guest that has stopped listening blocks the sender.
+        let send =
+            self.spawn("signal", move |shared| shared.link.send(Message::Signal(signal as u8)));
+        let deadline = self.spawn("grace", move |shared| {
+            thread::sleep(SIGNAL_GRACE);
+            log::warn!("the command is still running {SIGNAL_GRACE:?} after the signal");
+            shared.stopper.stop(Ending::Signal(signal));
+        });
+        send.is_ok() && deadline.is_ok()
+    }
+}

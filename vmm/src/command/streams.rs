@@ -1,0 +1,111 @@
+//! The host's standard streams, as the link wants them: unbuffered and blocking.
+
+use std::io::{self, IsTerminal, Read, Write};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use link::WindowSize;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use rustix::termios::{tcgetpgrp, tcgetwinsize};
+
+const CTRL_C: u8 = 0x03;
+/// This many Ctrl-Cs in a row, within this time, are for us and not for the guest.
+const ESCAPE_PRESSES: usize = 3;
+const ESCAPE_TIME: Duration = Duration::from_secs(2);
+
+/// Whether touching standard input would suspend us: it is a terminal, and another job has it.
+pub fn is_in_background() -> bool {
+    tcgetpgrp(io::stdin()).is_ok_and(|foreground| foreground != rustix::process::getpgrp())
+}
+
+/// The terminal's size, if the command should get a terminal.
+pub fn window_size() -> Option<WindowSize> {
+    let size = tcgetwinsize(io::stdout()).ok()?;
+    (io::stdin().is_terminal() && !is_in_background())
+        .then_some(WindowSize { rows: size.ws_row, columns: size.ws_col })
+}
+
+pub fn are_output_and_errors_one_file() -> bool {
+    match (rustix::fs::fstat(io::stdout()), rustix::fs::fstat(io::stderr())) {
+        (Ok(output), Ok(errors)) => {
+            (output.st_dev, output.st_ino) == (errors.st_dev, errors.st_ino)
+        }
+        _ => false,
+    }
+}
+
+/// Waits for a descriptor even if another program has made it non-blocking.
+pub struct Blocking<T>(pub T);
+
+impl<T: AsFd> Blocking<T> {
+    fn retry(
+        &self,
+        events: PollFlags,
+        mut call: impl FnMut(&T) -> rustix::io::Result<usize>,
+    ) -> io::Result<usize> {
+        loop {
+            match call(&self.0) {
+                Err(Errno::AGAIN) => _ = poll(&mut [PollFd::new(&self.0, events)], None),
+                result => return Ok(result?),
+            }
+        }
+    }
+}
+
+impl<T: AsFd> Read for Blocking<T> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.retry(PollFlags::IN, |fd| rustix::io::read(fd, &mut *buffer))
+    }
+}
+
+impl<T: AsFd> Write for Blocking<T> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.retry(PollFlags::OUT, |fd| rustix::io::write(fd, bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Keystrokes on their way to the guest. The user can still get out of one that has hung.
+pub struct Keys<R, F> {
+    keyboard: R,
+    on_escape: F,
+    presses: Vec<Instant>,
+}
+
+impl<R, F> Keys<R, F> {
+    pub fn new(keyboard: R, on_escape: F) -> Self {
+        Self { keyboard, on_escape, presses: Vec::new() }
+    }
+}
+
+impl<R: Read, F: FnMut()> Read for Keys<R, F> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.keyboard.read(buffer)?;
+        for &key in &buffer[..length] {
+            self.presses.retain(|press| key == CTRL_C && press.elapsed() < ESCAPE_TIME);
+            self.presses.extend((key == CTRL_C).then(Instant::now));
+            if self.presses.len() == ESCAPE_PRESSES {
+                (self.on_escape)();
+            }
+        }
+        Ok(length)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_unbroken_run_of_ctrl_c_escapes() {
+        for (typed, expected) in [(&b"\x03\x03a\x03\x03"[..], 0), (b"a\x03\x03\x03", 1)] {
+            let (mut escapes, mut passed_on) = (0, Vec::new());
+            Keys::new(typed, || escapes += 1).read_to_end(&mut passed_on).unwrap();
+            assert_eq!((escapes, passed_on.as_slice()), (expected, typed));
+        }
+    }
+}
