@@ -7,8 +7,9 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
+use rustix::mm::{Advice, madvise};
 use vm_memory::bitmap::{Bitmap, RefSlice, WithBitmapSlice};
-use vm_memory::mmap::{MmapRegionBuilder, MmapRegionError};
+use vm_memory::mmap::{MmapRegion, MmapRegionBuilder, MmapRegionError};
 use vm_memory::{
     GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion,
     GuestRegionCollectionError, GuestRegionMmap,
@@ -78,9 +79,17 @@ pub fn allocate_ram(ranges: &[(GuestAddress, usize)]) -> Result<GuestRam, GuestR
             .with_mmap_prot(libc::PROT_READ | libc::PROT_WRITE)
             .with_mmap_flags(libc::MAP_ANONYMOUS | libc::MAP_PRIVATE | libc::MAP_NORESERVE)
             .build()?;
+        prefer_huge_pages(&mapping);
         GuestRegionMmap::new(mapping, start).ok_or(GuestRamError::Overflow(start.0))
     });
     Ok(GuestRam::from_regions(regions.collect::<Result<_, GuestRamError>>()?)?)
+}
+
+/// Huge pages spare the host most of its page faults and TLB misses. A host without them refuses.
+#[allow(unsafe_code, reason = "madvise takes a raw pointer")]
+fn prefer_huge_pages(mapping: &MmapRegion<WriteWatch>) {
+    // SAFETY: the range is this live mapping, and the advice does not change its contents.
+    let _ = unsafe { madvise(mapping.as_ptr().cast(), mapping.size(), Advice::LinuxHugepage) };
 }
 
 /// From now on, calls `hook(address, length)` after each write made through `ram` or a clone of it.

@@ -27,11 +27,14 @@ impl PanicSignal {
     }
 }
 
+/// The words that are for the kernel. What follows `--` is for init.
+pub fn parameters(cmdline: &str) -> impl Iterator<Item = &str> {
+    cmdline.split_ascii_whitespace().take_while(|&word| word != "--")
+}
+
 /// Puts our defaults in front of the user's parameters, leaving out those that the user has set.
 pub fn with_linux_defaults(given: &str) -> (String, PanicSignal) {
-    // What follows `--` is for init.
-    let parameters = || given.split_ascii_whitespace().take_while(|&word| word != "--");
-    let values = |name| parameters().filter_map(move |word| word.strip_prefix(name));
+    let values = |name| parameters(given).filter_map(move |word| word.strip_prefix(name));
     let sets_reboot_mode = values("reboot=")
         .flat_map(|value| value.split(','))
         .any(|option| option.starts_with('w') || option.starts_with("panic_"));

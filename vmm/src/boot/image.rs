@@ -76,8 +76,12 @@ impl Kernel {
 
     /// A kernel that is part of this program.
     pub fn embedded(name: &str, bytes: &'static [u8]) -> Result<Self> {
-        let format = Format::detect(name, bytes)?;
-        Ok(Self { file: Payload { name: name.into(), bytes: bytes.into() }, format })
+        Self::from_bytes(name, bytes.into())
+    }
+
+    pub(super) fn from_bytes(name: &str, bytes: Cow<'static, [u8]>) -> Result<Self> {
+        let format = Format::detect(name, &bytes)?;
+        Ok(Self { file: Payload { name: name.into(), bytes }, format })
     }
 
     pub fn format(&self) -> Format {

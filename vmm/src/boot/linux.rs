@@ -1,15 +1,16 @@
 //! Linux's 64-bit boot protocol (Documentation/arch/x86/boot.rst), for a bzImage and for a vmlinux.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use devices::GuestRam;
 use engine::bits::gpr;
 use linux_loader::bootparam::{
-    LOADED_HIGH, XLF_KERNEL_64, boot_e820_entry, boot_params, setup_header,
+    KASLR_FLAG, LOADED_HIGH, XLF_KERNEL_64, boot_e820_entry, boot_params, setup_header,
 };
+use rustix::rand::{GetRandomFlags, getrandom};
 use vm_memory::{ByteValued, Bytes, GuestAddress};
 
 use super::placement::{self, Needs, Segment};
-use super::{Boot, Loaded, cmdline, elf, entry};
+use super::{Boot, Kernel, Loaded, cmdline, elf, entry};
 use crate::config::MachineConfig;
 use crate::machine::layout::{self, ACPI_TABLES, BOOT_INFO};
 
@@ -23,6 +24,8 @@ const SECTOR_SIZE: u64 = 512;
 const PARAGRAPH_SIZE: u64 = 16;
 const ENTRY_64_OFFSET: u64 = 0x200;
 const LOADER_UNDEFINED: u8 = 0xFF;
+/// No x86-64 kernel can be larger in memory.
+const MAX_UNPACKED_SIZE: u32 = 1 << 30;
 
 // A vmlinux has no setup header to say these, and they have not changed in years.
 const VMLINUX_CMDLINE_SIZE: u32 = 2047;
@@ -55,11 +58,36 @@ pub fn load_bzimage(boot: &Boot, config: &MachineConfig, ram: &GuestRam) -> Resu
         if size.saturating_sub(available) < PARAGRAPH_SIZE { size.min(available) } else { size };
     let bytes = kernel.bytes_at(offset, size.max(ENTRY_64_OFFSET + 1))?;
 
-    // The kernel unpacks itself within `init_size` of where it would like to be.
+    if let Some(vmlinux) = unpack(boot, bytes, &mut header)? {
+        let executable = elf::parse(&vmlinux)?;
+        return load(boot, header, &executable.segments, executable.entry, config, ram);
+    }
+    log::info!("the kernel will unpack itself; a gzip, LZ4 or Zstandard one boots sooner");
+    // It does so within `init_size` of where it would like to be.
     let start = header.pref_address;
     let end = start.saturating_add(u64::from(header.init_size).max(bytes.len() as u64));
     let segments = [Segment { range: start..end, bytes }];
     load(boot, header, &segments, start.saturating_add(ENTRY_64_OFFSET), config, ram)
+}
+
+/// Does the work of the decompressor in `code`, where we know how: unpacking, and KASLR.
+fn unpack(boot: &Boot, code: &[u8], header: &mut setup_header) -> Result<Option<Kernel>> {
+    let payload = code.get(header.payload_offset as usize..).unwrap_or_default();
+    let payload = payload.get(..header.payload_length as usize).unwrap_or_default();
+    let vmlinux = bzimage::unpack(payload, header.init_size.min(MAX_UNPACKED_SIZE) as usize)
+        .map_err(|error| {
+            boot.kernel.unbootable(format_args!("{error}; download or build it again"))
+        })?;
+    let Some(mut vmlinux) = vmlinux else { return Ok(None) };
+
+    if !cmdline::parameters(&boot.cmdline).any(|word| word == "nokaslr") {
+        let mut random = [0; 8];
+        getrandom(&mut random, GetRandomFlags::empty()).context("cannot get a seed for KASLR")?;
+        if vmlinux.randomize(header.kernel_alignment.into(), u64::from_le_bytes(random)).is_some() {
+            header.loadflags |= KASLR_FLAG;
+        }
+    }
+    Kernel::from_bytes(&boot.kernel.file.name, vmlinux.into_elf().into()).map(Some)
 }
 
 pub fn load_vmlinux(boot: &Boot, config: &MachineConfig, ram: &GuestRam) -> Result<Loaded> {
