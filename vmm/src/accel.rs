@@ -1,90 +1,184 @@
 //! The seam between the machine and what executes its instructions, and the choice among those.
 
-use anyhow::Result;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail, ensure};
 use cpuid::{CpuidTable, Features};
 use devices::GuestRam;
 use engine::{Cpu, Exit};
 
-use crate::boot::Kernel;
+use crate::boot::{Format, Kernel};
 use crate::config::{Accel, MachineConfig};
+use crate::handover::{Handover, Mode, NativeExecutor, Settings, StandIn};
+use crate::kvm::{Host, KvmVcpu, Vm};
+use crate::machine::host_tsc;
+use crate::stats::Stats;
 use crate::vcpu::VcpuPlatform;
 
+/// A native stretch lasts for at least this many times the cost of an exit.
+const EXITS_PER_STRETCH: u32 = 8;
+/// The cost of an exit that the stand-in goes by.
+const STAND_IN_ROUND_TRIP: Duration = Duration::from_micros(5);
+
 /// A way of executing a whole machine.
-pub trait Accelerator: Send + Sync {
-    /// The CPU features that it can give the guest.
-    fn features(&self) -> Features;
-
-    /// The guest's IA32_ARCH_CAPABILITIES: the speculative attacks that cannot work under it.
-    fn arch_capabilities(&self) -> u64;
-
-    /// Makes the executor for one vCPU, on the thread that will run it.
-    fn executor(&self, cpuid: &CpuidTable, platform: &VcpuPlatform) -> Result<Box<dyn Executor>>;
+pub enum Accelerator {
+    /// The engine alone.
+    Soft,
+    Kvm {
+        host: Host,
+        vm: Arc<Vm>,
+        mode: Mode,
+    },
+    StandIn(Mode),
 }
 
 /// Executes one vCPU's instructions. HLT, INIT and SIPI are left to the machine.
 pub trait Executor {
-    /// Runs the guest until it halts, it cannot go on, or the platform says to stop.
-    ///
-    /// After [`Exit::Halted`], `cpu.state` is current enough to say which events would wake it.
-    fn run(&mut self, cpu: &mut Cpu, platform: &mut VcpuPlatform) -> Result<Exit>;
-
-    /// Puts all of the vCPU's state in `cpu`, where the machine is about to read or change it.
-    fn release(&mut self, cpu: &mut Cpu, platform: &mut VcpuPlatform) -> Result<()>;
+    /// Runs the guest until it halts, it cannot go on, or the platform says to stop. All of the
+    /// vCPU's state is then in `cpu`.
+    fn run(
+        &mut self,
+        cpu: &mut Cpu,
+        platform: &mut VcpuPlatform,
+        stats: &mut Stats,
+    ) -> Result<Exit>;
 }
 
-/// Picks the accelerator for this machine and guest.
+/// Picks the accelerator for this machine and guest. Under `auto`, it also says which and why.
 pub fn select(
     config: &MachineConfig,
-    _kernel: &Kernel,
-    _ram: &GuestRam,
-) -> Result<Box<dyn Accelerator>> {
-    match config.accel {
-        Accel::Auto | Accel::Soft => Ok(Box::new(Soft)),
+    kernel: &Kernel,
+    ram: &GuestRam,
+) -> Result<(Accelerator, Option<String>)> {
+    let mode = config.vpmu.mode;
+    let kvm = |host: Host| -> Result<_> {
+        Ok(Accelerator::Kvm { vm: Arc::new(Vm::new(&host.kvm, ram.clone())?), host, mode })
+    };
+    ensure!(
+        config.threads.is_none() || matches!(config.accel, Accel::Auto | Accel::Soft),
+        "--threads is for the engine, since KVM needs a thread for each vCPU; use --accel soft"
+    );
+    Ok(match config.accel {
+        Accel::Soft => (Accelerator::Soft, None),
+        Accel::StandIn => (Accelerator::StandIn(mode), None),
+        Accel::Kvm => {
+            let refusal = |error| anyhow!("--accel kvm cannot work: {error:#}; use --accel soft");
+            let host = Host::open().map_err(refusal)?;
+            if let Some(weakness) = host.weakness() {
+                if !matches!(kernel.format(), Format::Multiboot { .. }) {
+                    bail!(
+                        "Linux will not work well under --accel kvm: {weakness}; use --accel soft"
+                    );
+                }
+                log::info!("{weakness}");
+            }
+            (kvm(host).map_err(refusal)?, None)
+        }
+        Accel::Auto => match suitable_host(config).and_then(kvm) {
+            Ok(kvm) => {
+                (kvm, Some("using --accel kvm: this host's KVM has hardware support".into()))
+            }
+            Err(reason) => (Accelerator::Soft, Some(format!("using --accel soft: {reason:#}"))),
+        },
+    })
+}
+
+fn suitable_host(config: &MachineConfig) -> Result<Host> {
+    ensure!(config.threads.is_none(), "--threads asks for the engine");
+    let host = Host::open()?;
+    host.weakness().map_or(Ok(host), |weakness| Err(anyhow!(weakness)))
+}
+
+impl Accelerator {
+    /// The CPU features that it can give the guest.
+    pub fn features(&self) -> Features {
+        match self {
+            Self::Kvm { host, .. } => host.features,
+            Self::Soft | Self::StandIn(_) => Features::host(),
+        }
+    }
+
+    /// The guest's IA32_ARCH_CAPABILITIES: the speculative attacks that cannot work under it.
+    pub fn arch_capabilities(&self) -> u64 {
+        match self {
+            Self::Kvm { host, .. } => host.arch_capabilities(),
+            Self::Soft | Self::StandIn(_) => engine_arch_capabilities(),
+        }
+    }
+
+    /// Whether the guest writes RAM without the engine's seeing it.
+    pub fn runs_natively(&self) -> bool {
+        matches!(self, Self::Kvm { .. })
+    }
+
+    /// Whether ring 3 runs directly on the host, where it reads the host's TSC whatever we ask for.
+    pub fn lacks_hardware_support(&self) -> bool {
+        matches!(self, Self::Kvm { host, .. } if !host.findings.native_ring_0)
+    }
+
+    /// Makes the executor for one vCPU, on the thread that will run it.
+    pub fn executor(
+        &self,
+        cpu: &mut Cpu,
+        cpuid: &CpuidTable,
+        platform: &VcpuPlatform,
+    ) -> Result<Box<dyn Executor>> {
+        let (native, mode, round_trip): (Box<dyn NativeExecutor>, _, _) = match self {
+            Self::Soft => return Ok(Box::new(EngineAlone)),
+            Self::StandIn(mode) => (Box::new(StandIn::new()), *mode, STAND_IN_ROUND_TRIP),
+            Self::Kvm { host, vm, mode } => {
+                let fd = vm.create_vcpu(platform.index() as u32, cpuid)?;
+                let vcpu = KvmVcpu::new(vm.clone(), fd, cpuid.supported_xcr0(), platform)?;
+                (Box::new(vcpu), *mode, host.findings.round_trip)
+            }
+        };
+        let ticks_per_second = 1000 * u64::from(platform.board().clock.khz());
+        let shortest = (round_trip * EXITS_PER_STRETCH).as_secs_f64();
+        let settings = Settings {
+            mode,
+            ticks_per_second,
+            shortest_stretch: (shortest * ticks_per_second as f64) as u64,
+            emulates_ring_0: self.lacks_hardware_support(),
+        };
+        Ok(Box::new(Handover::new(native, cpu, settings)))
     }
 }
 
-/// The engine alone.
-pub struct Soft;
+struct EngineAlone;
 
-impl Accelerator for Soft {
-    fn features(&self) -> Features {
-        Features::host()
-    }
-
-    /// The engine's core has no speculation, fill buffers or predictors for a guest to attack, so
-    /// the guest is spared the mitigations.
-    fn arch_capabilities(&self) -> u64 {
-        const RDCL_NO: u64 = 1 << 0;
-        const SSB_NO: u64 = 1 << 4;
-        const MDS_NO: u64 = 1 << 5;
-        const IF_PSCHANGE_MC_NO: u64 = 1 << 6;
-        const TAA_NO: u64 = 1 << 8;
-        const SBDR_SSDP_NO: u64 = 1 << 13;
-        const FBSDP_NO: u64 = 1 << 14;
-        const PSDP_NO: u64 = 1 << 15;
-        const BHI_NO: u64 = 1 << 20;
-        const PBRSB_NO: u64 = 1 << 24;
-        const GDS_NO: u64 = 1 << 26;
-        const RFDS_NO: u64 = 1 << 27;
-        const ITS_NO: u64 = 1 << 62;
-        let data_leaks = RDCL_NO | MDS_NO | TAA_NO | GDS_NO | RFDS_NO;
-        let stale_mmio_data = SBDR_SSDP_NO | FBSDP_NO | PSDP_NO;
-        let mispredictions = SSB_NO | BHI_NO | PBRSB_NO | ITS_NO;
-        data_leaks | stale_mmio_data | mispredictions | IF_PSCHANGE_MC_NO
-    }
-
-    fn executor(&self, _: &CpuidTable, _: &VcpuPlatform) -> Result<Box<dyn Executor>> {
-        Ok(Box::new(Self))
+impl Executor for EngineAlone {
+    fn run(
+        &mut self,
+        cpu: &mut Cpu,
+        platform: &mut VcpuPlatform,
+        stats: &mut Stats,
+    ) -> Result<Exit> {
+        let start = host_tsc();
+        let exit = cpu.run(platform, u64::MAX);
+        stats.engine_ticks += host_tsc().saturating_sub(start);
+        Ok(exit)
     }
 }
 
-impl Executor for Soft {
-    fn run(&mut self, cpu: &mut Cpu, platform: &mut VcpuPlatform) -> Result<Exit> {
-        Ok(cpu.run(platform, u64::MAX))
-    }
-
-    /// The engine works on `cpu` itself.
-    fn release(&mut self, _: &mut Cpu, _: &mut VcpuPlatform) -> Result<()> {
-        Ok(())
-    }
+/// The engine's core has no speculation, fill buffers or predictors for a guest to attack, so
+/// the guest is spared the mitigations.
+fn engine_arch_capabilities() -> u64 {
+    const RDCL_NO: u64 = 1 << 0;
+    const SSB_NO: u64 = 1 << 4;
+    const MDS_NO: u64 = 1 << 5;
+    const IF_PSCHANGE_MC_NO: u64 = 1 << 6;
+    const TAA_NO: u64 = 1 << 8;
+    const SBDR_SSDP_NO: u64 = 1 << 13;
+    const FBSDP_NO: u64 = 1 << 14;
+    const PSDP_NO: u64 = 1 << 15;
+    const BHI_NO: u64 = 1 << 20;
+    const PBRSB_NO: u64 = 1 << 24;
+    const GDS_NO: u64 = 1 << 26;
+    const RFDS_NO: u64 = 1 << 27;
+    const ITS_NO: u64 = 1 << 62;
+    let data_leaks = RDCL_NO | MDS_NO | TAA_NO | GDS_NO | RFDS_NO;
+    let stale_mmio_data = SBDR_SSDP_NO | FBSDP_NO | PSDP_NO;
+    let mispredictions = SSB_NO | BHI_NO | PBRSB_NO | ITS_NO;
+    data_leaks | stale_mmio_data | mispredictions | IF_PSCHANGE_MC_NO
 }

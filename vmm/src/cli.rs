@@ -46,6 +46,8 @@ pub struct Cli {
 /// What Perfvisor can do besides running a guest.
 #[derive(Debug, Subcommand)]
 pub enum Tool {
+    /// Say what this host's KVM can do, and what `--accel auto` will pick
+    Doctor,
     /// Cache a Debian cloud kernel for `-- COMMAND`, and print its path; needs no root
     FetchKernel {
         /// The series to fetch [default: 6.12, or else the Debian release's own]

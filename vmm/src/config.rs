@@ -1,11 +1,14 @@
 //! The shape of a machine. Each value is checked as it is parsed, so any config can be built.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
-use cpuid::{MAX_VCPUS, PmuModel};
+use cpuid::{MAX_VCPUS, ParsePmuModelError, PmuModel};
+
+use crate::handover::Mode;
 
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
@@ -13,9 +16,9 @@ const GIB: u64 = 1 << 30;
 /// A machine, apart from what it boots.
 #[derive(Clone, Debug, Args)]
 pub struct MachineConfig {
-    /// The guest's PMU: off, counters or lbr[,depth=8|16|24|32][,xsave=on|off]
+    /// The guest's PMU: off, counters or lbr[,depth=8|16|24|32][,xsave=on|off][,mode=sampled|exact]
     #[arg(long, value_name = "PMU", default_value = "off")]
-    pub vpmu: PmuModel,
+    pub vpmu: PmuConfig,
 
     /// What executes the guest
     #[arg(long, value_enum, default_value_t = Accel::Auto)]
@@ -26,6 +29,11 @@ pub struct MachineConfig {
     #[arg(value_parser = parse_cpus, allow_negative_numbers = true)]
     pub cpus: u32,
 
+    /// Run the vCPUs in the engine, on this many host threads [default: one each]
+    #[arg(long, value_name = "M")]
+    #[arg(value_parser = parse_cpus, allow_negative_numbers = true)]
+    pub threads: Option<u32>,
+
     /// The guest's RAM, such as 512M or 4G
     #[arg(long, value_name = "SIZE", default_value = "512M", allow_hyphen_values = true)]
     pub memory: MemorySize,
@@ -34,6 +42,45 @@ pub struct MachineConfig {
     #[arg(long, value_name = "SECONDS")]
     #[arg(value_parser = parse_timeout, allow_negative_numbers = true)]
     pub timeout: Option<Duration>,
+
+    /// At exit, print to stderr what the executors and the PMU did
+    #[arg(long)]
+    pub stats: bool,
+
+    /// At exit, write those figures to FILE as JSON
+    #[arg(long, value_name = "FILE")]
+    pub stats_json: Option<PathBuf>,
+}
+
+/// The value of `--vpmu`: what the guest sees, and how KVM is used to provide it.
+#[derive(Clone, Copy, Debug)]
+pub struct PmuConfig {
+    pub model: PmuModel,
+    pub mode: Mode,
+}
+
+impl FromStr for PmuConfig {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let is_mode = |word: &&str| word.split('=').next() == Some("mode");
+        let (modes, rest): (Vec<_>, Vec<_>) = text.split(',').partition(is_mode);
+        let model: PmuModel = rest.join(",").parse().map_err(|error| match error {
+            ParsePmuModelError::UnknownOption(_) => format!("{error}, as well as mode"),
+            error => error.to_string(),
+        })?;
+        let mode = match modes[..] {
+            [] => Mode::default(),
+            [_] if !model.has_counters() => {
+                return Err("mode needs a PMU; write lbr,mode=...".into());
+            }
+            ["mode=sampled"] => Mode::Sampled,
+            ["mode=exact"] => Mode::Exact,
+            [other] => return Err(format!("{other:?} is no mode; use mode=sampled or mode=exact")),
+            _ => return Err("mode is given twice; keep one".into()),
+        };
+        Ok(Self { model, mode })
+    }
 }
 
 /// The choice of executor.
@@ -41,8 +88,13 @@ pub struct MachineConfig {
 pub enum Accel {
     /// The best that this host has for this guest
     Auto,
+    /// KVM, with the engine taking over while the PMU has something to see
+    Kvm,
     /// Perfvisor's own engine, which needs nothing from the host
     Soft,
+    /// For tests: as kvm, with the engine standing in for KVM
+    #[value(hide = true)]
+    StandIn,
 }
 
 /// An amount of guest RAM, in whole mebibytes.
@@ -139,6 +191,24 @@ mod tests {
         ];
         for (text, hint) in bad {
             let error = text.parse::<MemorySize>().unwrap_err();
+            assert!(error.contains(hint), "{text:?} gave {error:?}");
+        }
+    }
+
+    #[test]
+    fn the_mode_is_one_option_among_the_models() {
+        let config: PmuConfig = "lbr,mode=exact,depth=8".parse().unwrap();
+        assert_eq!((config.mode, config.model.lbr_depth()), (Mode::Exact, 8));
+        assert_eq!("counters".parse::<PmuConfig>().unwrap().mode, Mode::Sampled);
+        for (text, hint) in [
+            ("lbr,mode", "use mode=sampled"),
+            ("lbr,mode=fast", "use mode=sampled"),
+            ("lbr,mode=exact,mode=exact", "twice"),
+            ("off,mode=exact", "needs a PMU"),
+            ("mode=exact", "use off, counters or lbr"),
+            ("lbr,mood=exact", "as well as mode"),
+        ] {
+            let error = text.parse::<PmuConfig>().unwrap_err();
             assert!(error.contains(hint), "{text:?} gave {error:?}");
         }
     }

@@ -7,9 +7,13 @@ mod command;
 mod config;
 mod diagnostics;
 mod ending;
+mod handover;
 mod host;
+mod kvm;
+mod lbr_switch;
 mod machine;
 mod standalone;
+mod stats;
 mod vcpu;
 
 use std::process::ExitCode;
@@ -26,7 +30,12 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> Result<Ending> {
+    if let Some(path) = &cli.machine.stats_json {
+        let inputs = cli.guest.kernel.iter().chain(&cli.guest.initrd);
+        host::console::refuse_overwrite("--stats-json", path, inputs)?;
+    }
     match cli.tool {
+        Some(Tool::Doctor) => kvm::doctor::run(),
         Some(Tool::FetchKernel { series }) => command::fetch::run(series.as_deref()),
         None if cli.command.is_given() => command::run(&cli.machine, &cli.guest, &cli.command),
         None => standalone::run(&cli.machine, &cli.guest),

@@ -7,6 +7,7 @@ use anyhow::Result;
 use crate::boot::{Boot, Kernel, Payload};
 use crate::cli::GuestOptions;
 use crate::config::MachineConfig;
+use crate::diagnostics;
 use crate::ending::Ending;
 use crate::host::console;
 use crate::machine::{Console, Machine};
@@ -20,6 +21,9 @@ pub fn run(config: &MachineConfig, options: &GuestOptions) -> Result<Ending> {
     let initrd = options.initrd.as_deref().map(|path| Payload::read_initrd(path, config.memory));
     let cmdline = options.cmdline.clone().unwrap_or_default();
     let machine = Machine::new(config, Boot { kernel, initrd: initrd.transpose()?, cmdline })?;
+    if let Some(choice) = machine.accel_choice().filter(|_| !log::log_enabled!(log::Level::Info)) {
+        diagnostics::report(choice);
+    }
 
     let output = match &options.console {
         Some(path) => console::create_file(path, options.kernel.iter().chain(&options.initrd))?,

@@ -7,6 +7,7 @@
 use std::sync::{Arc, Mutex};
 
 use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic};
+use vpmu::Ring;
 
 use super::segment::{is_null, rpl};
 use crate::bits::gpr::{RCX, RSP};
@@ -91,17 +92,15 @@ impl Cpu {
         Some(RdpmcTrap { ram: self.ram.clone(), physical })
     }
 
-    /// If the HLT that has just run natively was a planted one, goes back to it for the engine.
-    pub fn rewind_to_trap(&mut self) -> bool {
+    /// If the HLT that has just run natively was a planted one, goes back to it for the engine,
+    /// and returns the ring in which the #GP was raised.
+    pub fn rewind_to_trap(&mut self) -> Option<Ring> {
         let rip = self.state.rip.wrapping_sub(1);
-        let is_site = self.state.is_64_bit()
-            && self.translate(rip).is_some_and(|physical| {
-                lock(&self.ram.sites.0).iter().any(|site| site.physical == physical)
-            });
-        if is_site {
-            (self.state.rip, self.state.halted) = (rip, false);
-        }
-        is_site
+        let physical = self.translate(rip).filter(|_| self.state.is_64_bit())?;
+        lock(&self.ram.sites.0).iter().find(|site| site.physical == physical)?;
+        self.state.rip = rip;
+        let [_error_code, _rip, cs] = self.peek_words(self.state.gpr[RSP]).unwrap_or_default();
+        Some(if rpl(cs as u16) == 0 { Ring::Kernel } else { Ring::User })
     }
 
     /// Drops a #GP that native execution has raised at an RDPMC, so that the engine can try it.

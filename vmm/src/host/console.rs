@@ -27,6 +27,16 @@ pub fn stdout() -> Result<File> {
 
 /// Creates the file for `--console`, unless that would destroy one of the run's `inputs`.
 pub fn create_file<'a>(path: &Path, inputs: impl IntoIterator<Item = &'a PathBuf>) -> Result<File> {
+    refuse_overwrite("--console", path, inputs)?;
+    File::create(path).with_context(|| format!("cannot create the console file {}", path.display()))
+}
+
+/// Fails if `path`, the file that `option` names, is one of the run's `inputs`.
+pub fn refuse_overwrite<'a>(
+    option: &str,
+    path: &Path,
+    inputs: impl IntoIterator<Item = &'a PathBuf>,
+) -> Result<()> {
     let identity = |path: &Path| {
         let metadata = fs::metadata(path).ok().filter(fs::Metadata::is_file)?;
         Some((metadata.dev(), metadata.ino()))
@@ -35,9 +45,9 @@ pub fn create_file<'a>(path: &Path, inputs: impl IntoIterator<Item = &'a PathBuf
     if let Some(input) = inputs.into_iter().find(|input| identity(input) == existing)
         && existing.is_some()
     {
-        bail!("--console would overwrite {}; name another file", input.display());
+        bail!("{option} would overwrite {}; name another file", input.display());
     }
-    File::create(path).with_context(|| format!("cannot create the console file {}", path.display()))
+    Ok(())
 }
 
 /// A bounded queue of output. Clones share it.

@@ -26,6 +26,11 @@ impl Clock {
         self.offset
     }
 
+    /// A clock that reads as the host's own TSC does.
+    pub fn without_offset(self) -> Self {
+        Self { offset: 0, ..self }
+    }
+
     /// The counter's rate.
     pub fn khz(&self) -> u32 {
         self.khz
@@ -78,7 +83,8 @@ impl Sample {
     }
 }
 
-fn host_tsc() -> u64 {
+/// The host's TSC. The read may run ahead of the instructions before it.
+pub fn host_tsc() -> u64 {
     // SAFETY: every x86-64 CPU has RDTSC, and it touches no memory.
     unsafe { _rdtsc() }
 }

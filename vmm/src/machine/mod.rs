@@ -25,7 +25,7 @@ use vm_memory::GuestAddress;
 use vpmu::Vpmu;
 
 pub use board::Board;
-pub use clock::{Clock, ordered_host_tsc};
+pub use clock::{Clock, host_tsc, ordered_host_tsc};
 pub use stop::Stopper;
 
 use self::clock::Calibration;
@@ -36,7 +36,8 @@ use crate::config::{MachineConfig, MemorySize};
 use crate::ending::Ending;
 use crate::host::console::Spool;
 use crate::host::terminal::Keyboard;
-use crate::vcpu::{Doorbell, Msrs, Vcpu, VcpuPlatform};
+use crate::stats::StatsOutput;
+use crate::vcpu::{Doorbell, Msrs, Vcpu, VcpuPlatform, spawn_pool};
 
 /// The host's end of the serial port.
 pub struct Console {
@@ -49,7 +50,11 @@ pub struct Console {
 /// A machine with its guest loaded. Devices can be added until it runs.
 pub struct Machine {
     board: Board,
-    accelerator: Arc<dyn Accelerator>,
+    accelerator: Arc<Accelerator>,
+    /// Which accelerator `auto` took, and why.
+    choice: Option<String>,
+    threads: Option<u32>,
+    stats_output: StatsOutput,
     model: CpuModel,
     cpuid: Arc<CpuidTable>,
     entry: CpuState,
@@ -64,10 +69,14 @@ impl Machine {
         let calibration = Calibration::start();
         let ram = allocate_ram(config.memory)?;
         let loaded = boot::load(&boot, config, &ram)?;
-        let accelerator = accel::select(config, &boot.kernel, &ram)?;
+        let (accelerator, choice) = accel::select(config, &boot.kernel, &ram)?;
         let clock = calibration.finish();
+        let clock =
+            if accelerator.lacks_hardware_support() { clock.without_offset() } else { clock };
+        choice.iter().for_each(|choice| log::info!("{choice}"));
 
-        let model = CpuModel::new(config.vpmu, config.cpus, clock.khz(), accelerator.features());
+        let model =
+            CpuModel::new(config.vpmu.model, config.cpus, clock.khz(), accelerator.features());
         let cpuid = model.table()?;
         log::info!(
             "{} vCPUs at {} kHz, {} of RAM, vPMU {}",
@@ -100,6 +109,9 @@ impl Machine {
         Ok(Self {
             board,
             accelerator: accelerator.into(),
+            choice,
+            threads: config.threads.filter(|&threads| threads < config.cpus),
+            stats_output: StatsOutput::open(config)?,
             model,
             cpuid: Arc::new(cpuid),
             entry: loaded.entry,
@@ -117,6 +129,11 @@ impl Machine {
     /// Where a device sends its interrupts.
     pub fn msi_sink(&self) -> Arc<dyn MsiSink> {
         self.board.apics.clone()
+    }
+
+    /// What `--accel auto` took, and why. It has been logged, for those who asked with `-v`.
+    pub fn accel_choice(&self) -> Option<&str> {
+        self.choice.as_deref()
     }
 
     /// A handle with which any thread can end the run.
@@ -141,12 +158,17 @@ impl Machine {
             (self.stopper(), self.spool.clone(), self.accelerator.clone());
         let mut events = EventLoop::new(stopper.clone(), self.timeout)?;
         let writer = spawn_console_writer(spool.clone(), console.output, stopper.clone())?;
+        let (pool_size, stats_output) = (self.threads, std::mem::take(&mut self.stats_output));
         let (board, vcpus) = self.into_vcpus();
-        let _keyboard = console.reads_stdin.then(|| connect_keyboard(board.clone())).transpose()?;
+        let keyboard = console.reads_stdin.then(|| connect_keyboard(board.clone())).transpose()?;
 
         let mut threads = Vec::new();
-        for vcpu in vcpus {
-            match vcpu.spawn(accelerator.clone()) {
+        let spawned = match pool_size {
+            Some(size) => spawn_pool(vcpus, size),
+            None => vcpus.into_iter().map(|vcpu| vcpu.spawn(accelerator.clone())).collect(),
+        };
+        for thread in spawned {
+            match thread {
                 Ok(thread) => threads.push(thread),
                 Err(error) => stopper.stop(Ending::Failure(error)),
             }
@@ -157,6 +179,9 @@ impl Machine {
         spool.close();
         let is_done = || writer.is_finished() && threads.iter().all(JoinHandle::is_finished);
         let ending = events.wind_down(ending, is_done)?;
+        drop(keyboard);
+        let finished = threads.into_iter().filter(JoinHandle::is_finished);
+        stats_output.write(finished.filter_map(|thread| thread.join().ok()), board.clock.khz())?;
         // The guest's last words may be the ones that could not be written.
         let late_failure = writer.is_finished().then(|| writer.join().ok()?.err()).flatten();
         Ok(match (ending, late_failure) {
@@ -169,6 +194,9 @@ impl Machine {
     fn into_vcpus(self) -> (Arc<Board>, Vec<Vcpu>) {
         let board = Arc::new(self.board);
         let ram = engine::Ram::new(board.ram.clone());
+        if self.accelerator.runs_natively() && board.doorbells.len() > 1 {
+            ram.expect_unseen_writes();
+        }
         // The hook lives in the mapping that `ram` holds, so a strong reference would be a cycle.
         let watcher = Arc::downgrade(&ram);
         devices::watch_writes(&board.ram, move |address, length| {

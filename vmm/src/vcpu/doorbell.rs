@@ -26,7 +26,6 @@ impl Doorbell {
     }
 
     /// Has `kick` called after each ring that finds the vCPU awake, for an executor that does not poll.
-    #[allow(dead_code)]
     pub fn set_kick(&self, kick: impl Fn() + Send + Sync + 'static) {
         assert!(self.kick.set(Box::new(kick)).is_ok(), "a vCPU has one executor");
     }

@@ -3,6 +3,7 @@
 mod doorbell;
 mod msr;
 mod platform;
+mod pool;
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -17,9 +18,11 @@ use engine::{Cpu, CpuState, Exit, Platform};
 pub use doorbell::Doorbell;
 pub use msr::Msrs;
 pub use platform::VcpuPlatform;
+pub use pool::spawn_pool;
 
-use crate::accel::{Accelerator, Executor};
+use crate::accel::Accelerator;
 use crate::ending::Ending;
+use crate::stats::Stats;
 
 /// How late the host may wake a halted vCPU. Its default of 50 µs would show in the guest's timers.
 const TIMER_SLACK_NANOSECONDS: u64 = 1000;
@@ -49,44 +52,53 @@ impl Vcpu {
     }
 
     /// Runs the vCPU on a thread of its own until the machine stops.
-    pub fn spawn(mut self, accelerator: Arc<dyn Accelerator>) -> Result<JoinHandle<()>> {
-        let builder = thread::Builder::new().name(format!("vcpu{}", self.platform.index()));
-        let run = move || {
-            // Where the host refuses, timers are only a little later.
-            let _ =
-                rustix::thread::set_current_timer_slack(NonZeroU64::new(TIMER_SLACK_NANOSECONDS));
-            if let Err(error) = self.run(&*accelerator) {
+    pub fn spawn(mut self, accelerator: Arc<Accelerator>) -> Result<JoinHandle<Stats>> {
+        spawn_thread(format!("vcpu{}", self.platform.index()), move || {
+            let mut stats = Stats::default();
+            if let Err(error) = self.run(&accelerator, &mut stats) {
                 self.platform.board().stopper.stop(Ending::Failure(error));
             }
-        };
-        builder.spawn(run).context("cannot start a thread for each vCPU; lower --cpus")
+            self.add_totals(&mut stats);
+            stats
+        })
     }
 
-    fn run(&mut self, accelerator: &dyn Accelerator) -> Result<()> {
-        let mut executor = accelerator.executor(&self.cpuid, &self.platform)?;
+    fn run(&mut self, accelerator: &Accelerator, stats: &mut Stats) -> Result<()> {
+        let mut executor = accelerator.executor(&mut self.cpu, &self.cpuid, &self.platform)?;
         while !self.platform.board().stopper.is_stopped() {
-            self.follow_startup_protocol(&mut *executor)?;
-            if self.can_run() {
-                let exit = executor.run(&mut self.cpu, &mut self.platform)?;
-                self.handle_exit(exit, &mut *executor)?;
+            if self.has_work() {
+                let exit = executor.run(&mut self.cpu, &mut self.platform, stats)?;
+                self.handle_exit(exit)?;
             } else if !self.platform.board().stopper.is_stopped() {
                 // Asked again, since the ring for it may have been answered above.
                 self.sleep();
             }
         }
-        log::debug!(
-            "vCPU {} ran {} instructions in the engine",
-            self.platform.index(),
-            self.cpu.instructions()
-        );
         Ok(())
     }
 
+    /// Adds what the core and its PMU have counted themselves. Call it once, at the end.
+    fn add_totals(&self, stats: &mut Stats) {
+        let (counts, pmu) = (&mut stats.counts, self.cpu.pmu.statistics());
+        counts.pmis += pmu.pmis;
+        counts.guest_xsaves += pmu.xsaves;
+        counts.guest_xrstors += pmu.xrstors;
+        counts.stray_rdpmcs += self.cpu.handover.stray_rdpmcs;
+        counts.engine_instructions += self.cpu.instructions();
+        let index = self.platform.index();
+        log::debug!("vCPU {index} ran {} instructions in the engine", self.cpu.instructions());
+    }
+
+    fn has_work(&mut self) -> bool {
+        self.follow_startup_protocol();
+        self.can_run()
+    }
+
     /// Applies an INIT and a start-up IPI, where they have come.
-    fn follow_startup_protocol(&mut self, executor: &mut dyn Executor) -> Result<()> {
+    fn follow_startup_protocol(&mut self) {
         // The poll answers the doorbell, so it comes first: a later IPI will ring again.
         if !self.platform.poll().stop && !self.awaits_startup {
-            return Ok(());
+            return;
         }
         let (init, startup) =
             self.platform.with_apic(|apic, _| (apic.take_init(), apic.take_startup()));
@@ -95,7 +107,6 @@ impl Vcpu {
             self.platform.board().stopper.stop(Ending::Reset);
         }
         if init {
-            executor.release(&mut self.cpu, &mut self.platform)?;
             self.cpu.init();
             self.awaits_startup = true;
         }
@@ -103,7 +114,6 @@ impl Vcpu {
             self.cpu.startup(page);
             self.awaits_startup = false;
         }
-        Ok(())
     }
 
     /// Whether the core has work. One that is halted has, if the executor has an event to deliver.
@@ -123,7 +133,7 @@ impl Vcpu {
         self.platform.doorbell().wait(self.platform.until_timer().unwrap_or(Duration::MAX));
     }
 
-    fn handle_exit(&mut self, exit: Exit, executor: &mut dyn Executor) -> Result<()> {
+    fn handle_exit(&mut self, exit: Exit) -> Result<()> {
         let index = self.platform.index();
         match exit {
             Exit::Budget | Exit::Stopped | Exit::Halted => {}
@@ -135,13 +145,23 @@ impl Vcpu {
                 "the engine does not model {feature}, which vCPU {index} needs for the instruction \
                  at {instruction}"
             ),
-            Exit::TripleFault => {
-                executor.release(&mut self.cpu, &mut self.platform)?;
-                return Err(triple_fault(index, &self.cpu.state));
-            }
+            Exit::TripleFault => return Err(triple_fault(index, &self.cpu.state)),
         }
         Ok(())
     }
+}
+
+fn spawn_thread(
+    name: String,
+    run: impl FnOnce() -> Stats + Send + 'static,
+) -> Result<JoinHandle<Stats>> {
+    let run = || {
+        // Where the host refuses, timers are only a little later.
+        let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(TIMER_SLACK_NANOSECONDS));
+        run()
+    };
+    let builder = thread::Builder::new().name(name);
+    builder.spawn(run).context("cannot start the vCPUs' threads; lower --cpus or --threads")
 }
 
 fn triple_fault(index: usize, state: &CpuState) -> anyhow::Error {

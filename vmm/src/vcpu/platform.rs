@@ -52,6 +52,11 @@ impl VcpuPlatform {
         self.board.clock.offset().wrapping_add(self.tsc_adjust)
     }
 
+    /// When the APIC timer needs a [`poll`](Platform::poll), by the machine's clock.
+    pub fn timer_deadline(&self) -> Option<u64> {
+        self.timer_deadline
+    }
+
     /// How long until the APIC timer needs a [`poll`](Platform::poll).
     pub fn until_timer(&self) -> Option<Duration> {
         self.timer_deadline.map(|deadline| self.board.clock.until(deadline))

@@ -1,0 +1,255 @@
+//! Decides who executes a vCPU: the native executor, or the engine.
+//!
+//! This is a plain state machine. It is shown what the vCPU has done and touches nothing but the
+//! vPMU. `docs/kvm.md` gives the rules in a table.
+
+use vpmu::{Events, Ring, Vpmu};
+
+/// The cycles kept back from an overflow for a burst to run in, one for each instruction.
+const BURST_RESERVE: u64 = 8192;
+/// A burst that has spent this many instructions, mostly in an uncounted ring, is given up.
+const BURST_LIMIT: u64 = 2 * BURST_RESERVE;
+/// How many instructions a burst runs between looks at the stack.
+const BURST_STEP: u64 = 64;
+/// An overflow this near is left to the engine: a burst would have no room to fill the stack.
+const NEAR_OVERFLOW: u64 = 1024;
+/// How many instructions the engine stays for, since one trap is usually followed by more.
+const SHORT_WHILE: u64 = 2048;
+/// The end of the longer stays, for a guest that never does what would end them.
+const LONG_WHILE: u64 = 20_000_000;
+
+/// How much of a PMU's work may be left to native execution.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mode {
+    /// Cycles are counted by the clock, and branches are recorded only before each sample.
+    #[default]
+    Sampled,
+    /// The engine runs whenever the PMU counts or records.
+    Exact,
+}
+
+/// What a machine's vCPUs have in common.
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    pub mode: Mode,
+    pub ticks_per_second: u64,
+    /// The shortest native stretch that is worth its entry and exit, in ticks.
+    pub shortest_stretch: u64,
+    /// The native executor only emulates ring 0, which the engine does better.
+    pub emulates_ring_0: bool,
+}
+
+/// What the policy needs to know about a vCPU in the engine's hands.
+#[derive(Clone, Copy)]
+pub struct View<'a> {
+    pub pmu: &'a Vpmu,
+    pub ring: Ring,
+    pub halted: bool,
+    pub nmi_blocked: bool,
+    /// A running total of the instructions that the engine has retired.
+    pub instructions: u64,
+    /// A running total of its PMU MSR accesses and RDPMCs.
+    pub pmu_accesses: u64,
+}
+
+/// What to do next with a vCPU in the engine's hands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Next {
+    Native,
+    /// Run the engine for at most this many instructions.
+    Engine(u64),
+    /// The burst has filled the stack: call [`Policy::end_burst`].
+    EndBurst,
+}
+
+/// An overflow that is due, and is held back until the engine has filled the stack.
+#[derive(Clone, Copy, Debug)]
+struct Burst {
+    /// Native cycles that the counters have not been told of, and the ring they belong to.
+    owed: u64,
+    ring: Ring,
+    ends_at: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Handler {
+    /// The PMI is raised. If no NMI follows, it was masked or has an ordinary vector.
+    Awaited,
+    Running,
+}
+
+/// One vCPU's hand-over policy. Each `_until` is an instruction count, and is 0 when not in force.
+pub struct Policy {
+    settings: Settings,
+    /// Whether the LBRs were on when the vCPU last left the engine.
+    recording: bool,
+    burst: Option<Burst>,
+    handler: Handler,
+    handler_until: u64,
+    /// While GLOBAL_CTRL is 0, which is when Linux uses XSAVES and XRSTORS on the LBRs.
+    disabled_until: u64,
+    linger_until: u64,
+    last_ring: Ring,
+    pmis_seen: u64,
+    accesses_seen: u64,
+}
+
+impl Policy {
+    pub fn new(settings: Settings) -> Self {
+        Self {
+            settings,
+            recording: false,
+            burst: None,
+            handler: Handler::Awaited,
+            handler_until: 0,
+            disabled_until: 0,
+            linger_until: 0,
+            last_ring: Ring::Kernel,
+            pmis_seen: 0,
+            accesses_seen: 0,
+        }
+    }
+
+    /// The native executor takes over. It records nothing, so a stack that is recording is emptied:
+    /// what the guest reads later is then neither stale nor joined across the gap.
+    pub fn leave_engine(&mut self, pmu: &mut Vpmu) {
+        self.recording = pmu.is_recording();
+        if self.recording {
+            pmu.lbr_mut().clear();
+        }
+    }
+
+    /// How many ticks a native stretch that starts in `ring` may last.
+    pub fn native_ticks(&self, pmu: &Vpmu, ring: Ring) -> Option<u64> {
+        // The other ring's overflow may be a few cycles away for as long as the guest stays in
+        // this one, so it is looked for less eagerly.
+        let other = if ring == Ring::User { Ring::Kernel } else { Ring::User };
+        let here = cycles_left(pmu, ring).max(self.settings.shortest_stretch);
+        let there = cycles_left(pmu, other).max(self.settings.shortest_stretch.saturating_mul(8));
+        Some(here.min(there)).filter(|&ticks| ticks != u64::MAX)
+    }
+
+    /// Counts a native stretch that ended in `ring`. On `true`, raise the PMI.
+    #[must_use]
+    pub fn count_native(&mut self, pmu: &mut Vpmu, ring: Ring, ticks: u64) -> bool {
+        let left = cycles_left(pmu, ring);
+        let mut counted = ticks;
+        if self.recording && ticks.saturating_add(NEAR_OVERFLOW) >= left {
+            counted = ticks.min(left.saturating_sub(BURST_RESERVE));
+            self.burst = Some(Burst { owed: ticks - counted, ring, ends_at: 0 });
+        }
+        counted != 0 && pmu.retire(ring, &cycles(counted))
+    }
+
+    /// Whether the engine is the better executor for `ring`, whatever the PMU does.
+    pub fn prefers_engine(&self, ring: Ring) -> bool {
+        self.settings.emulates_ring_0 && ring == Ring::Kernel
+    }
+
+    /// Whether the last native stretch ended in a burst that has not finished.
+    pub fn is_bursting(&self) -> bool {
+        self.burst.is_some()
+    }
+
+    /// The engine takes over. If `trapped`, it is for an instruction that could not run natively.
+    pub fn enter_engine(&mut self, view: View, trapped: bool) {
+        self.last_ring = view.ring;
+        if trapped {
+            self.linger_until = view.instructions + SHORT_WHILE;
+        }
+        if let Some(burst) = &mut self.burst {
+            burst.ends_at = view.instructions + BURST_LIMIT;
+        }
+    }
+
+    /// Pays the counters what they are owed. On `true`, raise the PMI.
+    #[must_use]
+    pub fn end_burst(&mut self, pmu: &mut Vpmu) -> bool {
+        self.burst.take().is_some_and(|burst| pmu.retire(burst.ring, &cycles(burst.owed)))
+    }
+
+    /// Call this after every slice of the engine's, and before the first.
+    pub fn next(&mut self, view: View) -> Next {
+        self.observe(view);
+        if self.burst.is_some() {
+            return if view.pmu.lbr().is_full() {
+                Next::EndBurst
+            } else {
+                Next::Engine(BURST_STEP)
+            };
+        }
+        if self.needs_every_instruction(view.pmu) || self.prefers_engine(view.ring) {
+            return Next::Engine(LONG_WHILE);
+        }
+        let until = self.linger_until.max(self.handler_until).max(self.disabled_until);
+        let near_overflow = Some(cycles_left(view.pmu, view.ring)).filter(|&n| n <= NEAR_OVERFLOW);
+        match until.saturating_sub(view.instructions).max(near_overflow.unwrap_or(0)) {
+            0 => Next::Native,
+            instructions => Next::Engine(instructions),
+        }
+    }
+
+    fn needs_every_instruction(&self, pmu: &Vpmu) -> bool {
+        // Linux asks for a PMI on events that only count, too, but theirs is hours away.
+        let second = self.settings.ticks_per_second;
+        let sample_is_due = || pmu.cycles_until_pmi().is_some_and(|left| left <= second);
+        // KVM drops DEBUGCTL.BTF.
+        pmu.steps_on_branches()
+            || match self.settings.mode {
+                Mode::Exact => pmu.is_counting() || pmu.is_recording(),
+                Mode::Sampled if !pmu.counts_only_cycles() => true,
+                Mode::Sampled => pmu.is_recording() && (pmu.call_stack_mode() || !sample_is_due()),
+            }
+    }
+
+    fn observe(&mut self, view: View) {
+        let now = view.instructions;
+        let pmis = view.pmu.statistics().pmis;
+        let took_pmi = std::mem::replace(&mut self.pmis_seen, pmis) != pmis;
+        let touched =
+            std::mem::replace(&mut self.accesses_seen, view.pmu_accesses) != view.pmu_accesses;
+        let last_ring = std::mem::replace(&mut self.last_ring, view.ring);
+
+        // The owed cycles are dropped with the burst: the counters may be someone else's by now.
+        self.burst.take_if(|burst| took_pmi || touched || view.halted || now >= burst.ends_at);
+
+        let kernel_is_done = view.halted || (last_ring, view.ring) == (Ring::Kernel, Ring::User);
+        if kernel_is_done {
+            self.linger_until = 0;
+        }
+        if touched {
+            self.linger_until = now + SHORT_WHILE;
+            self.disabled_until = now + LONG_WHILE;
+        }
+        let is_disabled = view.pmu.model().has_counters() && view.pmu.is_globally_disabled();
+        if !is_disabled || view.halted || view.ring == Ring::User {
+            self.disabled_until = 0;
+        }
+
+        if took_pmi {
+            (self.handler, self.handler_until) = (Handler::Awaited, now + SHORT_WHILE);
+        } else if now < self.handler_until {
+            match (self.handler, view.nmi_blocked) {
+                (Handler::Awaited, true) => {
+                    (self.handler, self.handler_until) = (Handler::Running, now + LONG_WHILE);
+                }
+                (Handler::Running, false) => self.handler_until = 0,
+                _ if kernel_is_done => self.handler_until = 0,
+                _ => {}
+            }
+        }
+    }
+}
+
+/// The cycles in `ring` up to the next PMI, or `u64::MAX`.
+fn cycles_left(pmu: &Vpmu, ring: Ring) -> u64 {
+    let headroom = pmu.headroom(ring);
+    headroom.cycles.min(headroom.reference_cycles)
+}
+
+fn cycles(count: u64) -> Events {
+    Events { cycles: count, reference_cycles: count, ..Events::default() }
+}
+
+#[cfg(test)]
+mod tests;

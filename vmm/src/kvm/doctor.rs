@@ -1,0 +1,87 @@
+//! `perfvisor doctor`: what this host's KVM can do, and what `--accel auto` will pick.
+
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+use cpuid::{Feature, Features};
+use engine::Exception;
+
+use super::Host;
+use super::probe::Outcome;
+use crate::ending::Ending;
+
+pub fn run() -> Result<Ending> {
+    match report(&mut io::stdout()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+            Ok(Ending::Signal(libc::SIGPIPE))
+        }
+        result => result.map(|()| Ending::Status(0)).context("cannot write the report"),
+    }
+}
+
+fn report(out: &mut impl Write) -> io::Result<()> {
+    let brand = raw_cpuid::CpuId::new().get_processor_brand_string();
+    let offered: Vec<_> = Features::host().iter().map(Feature::name).collect();
+    writeln!(out, "Host")?;
+    row(out, "processor", brand.as_ref().map_or("unknown", |brand| brand.as_str().trim()))?;
+    let mut label = "guest features";
+    for line in offered.chunks(8) {
+        row(out, std::mem::take(&mut label), &line.join(" "))?;
+    }
+
+    writeln!(out, "\nKVM")?;
+    let host = match Host::open() {
+        Ok(host) => host,
+        Err(error) => {
+            row(out, "unusable", &format!("{error:#}"))?;
+            return writeln!(out, "\n--accel auto picks soft. The engine needs no KVM.");
+        }
+    };
+    describe(out, &host)?;
+    match host.weakness() {
+        None => writeln!(out, "\n--accel auto picks kvm."),
+        Some(weakness) => writeln!(
+            out,
+            "\n--accel auto picks soft: {weakness}.\n\
+             --accel kvm can still run the built-in guest, but not Linux."
+        ),
+    }
+}
+
+fn describe(out: &mut impl Write, host: &Host) -> io::Result<()> {
+    let found = &host.findings;
+    let either = |condition, yes, no| if condition { yes } else { no };
+    row(out, "MSR filter", "works")?;
+    row(
+        out,
+        "ring 0",
+        either(found.native_ring_0, "native", "emulated, so the engine takes it over"),
+    )?;
+    if found.native_ring_0 {
+        row(out, "paging", either(found.sees_page_table_writes, "nested", "shadow"))?;
+    }
+    row(
+        out,
+        "CPUID",
+        either(found.shows_lbr, "as given", "edited: only the engine shows the LBRs"),
+    )?;
+    let xsaves = match found.xsaves {
+        _ if !host.features.has(Feature::Xsaves) => "absent: guests read the LBRs through MSRs",
+        Outcome::EmulationFailure => "not emulated: the engine runs it",
+        _ => "native: the engine runs those that move the LBRs",
+    };
+    row(out, "XSAVES", xsaves)?;
+    let faults = found.rdpmc == Outcome::Exception(Exception::GP);
+    row(out, "RDPMC", either(faults, "raises #GP, which the engine takes back", "not caught"))?;
+    row(out, "cost of an exit", &format!("{:.1} µs", found.round_trip.as_secs_f64() * 1e6))?;
+    let withheld = Features::host().iter().filter(|&feature| !host.features.has(feature));
+    let withheld: Vec<_> = withheld.map(Feature::name).collect();
+    if !withheld.is_empty() {
+        row(out, "features withheld", &withheld.join(" "))?;
+    }
+    Ok(())
+}
+
+fn row(out: &mut impl Write, label: &str, value: &str) -> io::Result<()> {
+    writeln!(out, "  {label:<19}{value}")
+}

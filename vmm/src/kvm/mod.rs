@@ -1,0 +1,117 @@
+//! KVM as the native executor, and what this host's KVM is good for.
+
+pub mod doctor;
+mod kick;
+mod port_io;
+mod probe;
+mod registers;
+mod vcpu;
+mod vm;
+
+use std::io;
+
+use anyhow::{Result, anyhow, ensure};
+use cpuid::{Feature, Features, Registers};
+use engine::Exception;
+use kvm_bindings::{
+    KVM_CAP_EXIT_ON_EMULATION_FAILURE, KVM_CAP_IMMEDIATE_EXIT, KVM_CAP_SYNC_REGS,
+    KVM_CAP_VCPU_ATTRIBUTES, KVM_CAP_X86_MSR_FILTER, KVM_MAX_CPUID_ENTRIES, Msrs, kvm_msr_entry,
+};
+use kvm_ioctls::Kvm;
+
+use self::probe::{Findings, Outcome};
+pub use self::vcpu::KvmVcpu;
+pub use self::vm::Vm;
+
+const REQUIRED: [(u32, &str); 5] = [
+    (KVM_CAP_SYNC_REGS, "KVM_CAP_SYNC_REGS"),
+    (KVM_CAP_IMMEDIATE_EXIT, "KVM_CAP_IMMEDIATE_EXIT"),
+    (KVM_CAP_X86_MSR_FILTER, "KVM_CAP_X86_MSR_FILTER"),
+    (KVM_CAP_EXIT_ON_EMULATION_FAILURE, "KVM_CAP_EXIT_ON_EMULATION_FAILURE"),
+    (KVM_CAP_VCPU_ATTRIBUTES, "KVM_CAP_VCPU_ATTRIBUTES"),
+];
+
+/// A KVM that has passed the probes.
+pub struct Host {
+    pub kvm: Kvm,
+    /// What both executors can offer.
+    pub features: Features,
+    pub findings: Findings,
+}
+
+impl Host {
+    /// Opens `/dev/kvm` and tries it out. An error says why KVM cannot be used at all.
+    pub fn open() -> Result<Self> {
+        let kvm = Kvm::new().map_err(|error| {
+            let error = io::Error::from(error);
+            match error.kind() {
+                io::ErrorKind::NotFound => anyhow!("this host has no /dev/kvm"),
+                io::ErrorKind::PermissionDenied => {
+                    anyhow!("you may not open /dev/kvm (members of the group kvm usually may)")
+                }
+                _ => anyhow!("cannot open /dev/kvm: {error}"),
+            }
+        })?;
+        for (capability, name) in REQUIRED {
+            let is_present = kvm.check_extension_raw(capability.into()) > 0;
+            ensure!(is_present, "this host's KVM lacks {name}, which Linux 5.16 has");
+        }
+        let mut features = features(&kvm)?;
+        let findings = probe::run(&kvm, features)?;
+        if matches!(findings.xsaves, Outcome::Exception(_)) {
+            features = features.without(Feature::Xsaves);
+        }
+        Ok(Self { kvm, features, findings })
+    }
+
+    /// Why a guest that spends time in its kernel, as Linux does, should not use this KVM.
+    pub fn weakness(&self) -> Option<&'static str> {
+        if !self.findings.native_ring_0 {
+            Some("this host's KVM emulates ring 0, slowly and only in part")
+        } else if !self.findings.sees_page_table_writes {
+            Some(
+                "this host's KVM has no nested paging, so it misses the engine's page-table writes",
+            )
+        } else if !self.findings.shows_lbr {
+            Some("this host's KVM takes Architectural LBR out of the guest's CPUID")
+        } else if self.findings.rdpmc != Outcome::Exception(Exception::GP) {
+            Some("this host's KVM answers RDPMC from counters of its own")
+        } else {
+            None
+        }
+    }
+
+    /// The host's IA32_ARCH_CAPABILITIES, as KVM would show it to a guest.
+    pub fn arch_capabilities(&self) -> u64 {
+        const IA32_ARCH_CAPABILITIES: u32 = 0x10A;
+        let entry = kvm_msr_entry { index: IA32_ARCH_CAPABILITIES, ..Default::default() };
+        let read = |mut msrs: Msrs| {
+            (self.kvm.get_msrs(&mut msrs) == Ok(1)).then(|| msrs.as_slice()[0].data)
+        };
+        Msrs::from_entries(&[entry]).ok().and_then(read).unwrap_or(0)
+    }
+}
+
+/// The features whose instructions run natively here.
+///
+/// Those that need nothing from KVM are taken from the processor, since a KVM with no hardware
+/// support lists few of the ones that it runs in ring 3.
+fn features(kvm: &Kvm) -> Result<Features> {
+    use Feature::{GigabytePages, Rdpid, Rdtscp, Smap, Smep};
+    let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?;
+    let kvm_cpuid = |leaf, subleaf| {
+        let mut entries = supported.as_slice().iter();
+        let entry = entries.find(|entry| (entry.function, entry.index) == (leaf, subleaf));
+        let kvm_bindings::kvm_cpuid_entry2 { eax, ebx, ecx, edx, .. } =
+            entry.copied().unwrap_or_default();
+        Registers { eax, ebx, ecx, edx }
+    };
+    let processor = Features::host().supported_by(|leaf, subleaf| {
+        let raw_cpuid::CpuIdResult { eax, ebx, ecx, edx } = raw_cpuid::cpuid!(leaf, subleaf);
+        Registers { eax, ebx, ecx, edx }
+    });
+    Ok([Smep, Smap, Rdtscp, Rdpid, GigabytePages]
+        .into_iter()
+        .filter(|feature| !feature.is_reported_by(kvm_cpuid))
+        .fold(processor, Features::without))
+}

@@ -1,0 +1,241 @@
+//! KVM as a native executor: runs one vCPU from exit to exit.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use engine::bits::rflags;
+use engine::{Cpu, Pending, Platform};
+use kvm_ioctls::{SyncReg, VcpuExit, VcpuFd};
+use vpmu::{Ring, Vpmu};
+
+use super::kick::{Kicker, Kicks};
+use super::registers::Registers;
+use super::vm::{self, Vm};
+use crate::handover::{NativeExecutor, NativeExit, Stretch};
+use crate::machine::Clock;
+use crate::stats::Exits;
+use crate::vcpu::VcpuPlatform;
+
+pub struct KvmVcpu {
+    fd: VcpuFd,
+    _vm: Arc<Vm>,
+    registers: Registers,
+    kicks: Kicks,
+    tsc_offset: Option<u64>,
+    /// The machine's clock at which the timer will kick.
+    alarm: Option<u64>,
+    /// The engine's count of TLB flushes when KVM last had the vCPU.
+    tlb_flushes: u64,
+    /// The last exit, or the last `load`, takes effect only in the next `KVM_RUN`.
+    unfinished: bool,
+    /// Finishing the last exit will raise #GP.
+    will_fault: bool,
+    /// That #GP is ours, to leave the instruction unexecuted for the engine.
+    cancelled: bool,
+}
+
+impl KvmVcpu {
+    /// Call this on the thread that will run the vCPU.
+    pub fn new(
+        vm: Arc<Vm>,
+        mut fd: VcpuFd,
+        supported_xcr0: u64,
+        platform: &VcpuPlatform,
+    ) -> Result<Self> {
+        let kicker = Arc::<Kicker>::default();
+        let doorbell_kicker = kicker.clone();
+        platform.doorbell().set_kick(move || doorbell_kicker.kick());
+        Ok(Self {
+            registers: Registers::new(&mut fd, supported_xcr0)?,
+            kicks: Kicks::new(&fd, kicker).context("cannot make a vCPU's timer")?,
+            fd,
+            _vm: vm,
+            tsc_offset: None,
+            alarm: None,
+            tlb_flushes: 0,
+            unfinished: false,
+            will_fault: false,
+            cancelled: false,
+        })
+    }
+
+    /// Queues what the guest can take now, and asks for an exit when it can take the rest.
+    fn inject(&mut self, platform: &mut VcpuPlatform, pending: Pending) {
+        let page = self.fd.sync_regs_mut();
+        let events = &mut page.events;
+        let busy = [
+            events.exception.injected,
+            events.exception.pending,
+            events.interrupt.injected,
+            events.interrupt.shadow,
+            events.nmi.injected,
+        ];
+        // Finishing the last exit may raise #GP or a single-step trap, which must go first.
+        let is_open = page.regs.rflags & (rflags::IF | rflags::TF) == rflags::IF
+            && busy == [0; 5]
+            && !self.will_fault;
+        let is_open = is_open || self.window_has_opened();
+        let events = &mut self.fd.sync_regs_mut().events;
+        let vector = if pending.interrupt && is_open { platform.take_interrupt() } else { None };
+        if let Some(vector) = vector {
+            (events.interrupt.injected, events.interrupt.nr, events.interrupt.soft) =
+                (1, vector, 0);
+        }
+        if pending.nmi {
+            platform.take_nmi();
+            events.nmi.pending = 1;
+        }
+        if pending.nmi || vector.is_some() {
+            self.fd.set_sync_dirty_reg(SyncReg::VcpuEvents);
+        }
+        self.fd.get_kvm_run().request_interrupt_window = (pending.interrupt && !is_open).into();
+    }
+
+    fn window_has_opened(&mut self) -> bool {
+        let run = self.fd.get_kvm_run();
+        run.exit_reason == kvm_bindings::KVM_EXIT_IRQ_WINDOW_OPEN && run.kvm_dirty_regs == 0
+    }
+
+    /// Has the timer kick at `deadline` or before. Setting it costs as much as an exit does.
+    fn set_alarm(&mut self, deadline: u64, clock: &Clock) -> Result<()> {
+        if self.alarm.is_some_and(|alarm| alarm <= deadline) {
+            return Ok(());
+        }
+        self.alarm = Some(deadline);
+        self.kicks.after(clock.until(deadline)).context("cannot set a vCPU's timer")
+    }
+
+    /// One `KVM_RUN`, with the exit served if the machine can serve it. Returns the time of the exit.
+    fn enter(
+        &mut self,
+        pmu: &Vpmu,
+        platform: &mut VcpuPlatform,
+        exits: &mut Exits,
+    ) -> Result<(NativeExit, u64)> {
+        let cr8 = platform.cr8().into();
+        self.fd.get_kvm_run().cr8 = cr8;
+        let was_finishing = self.fd.get_kvm_run().immediate_exit != 0;
+        let result = self.fd.run();
+        self.kicks.ignore();
+        let now = platform.board().clock.now();
+        (self.unfinished, self.will_fault) = (result.is_ok(), false);
+        let mut uncounted = 0;
+        let (counter, exit) = match result {
+            Err(error) if error.errno() == libc::EINTR && was_finishing => {
+                (&mut uncounted, NativeExit::Served)
+            }
+            Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {
+                let was_timer = self.kicks.acknowledge();
+                self.alarm.take_if(|_| was_timer);
+                (if was_timer { &mut exits.timer } else { &mut exits.kick }, NativeExit::Served)
+            }
+            Err(error) => return Err(error).context("KVM cannot run the vCPU"),
+            Ok(VcpuExit::IoIn(..) | VcpuExit::IoOut(..)) => {
+                super::port_io::serve(&mut self.fd, platform);
+                (&mut exits.port, NativeExit::Served)
+            }
+            Ok(VcpuExit::MmioRead(address, data)) => {
+                platform.mmio_read(address, data);
+                (&mut exits.mmio, NativeExit::Served)
+            }
+            Ok(VcpuExit::MmioWrite(address, data)) => {
+                platform.mmio_write(address, data);
+                (&mut exits.mmio, NativeExit::Served)
+            }
+            Ok(
+                VcpuExit::X86Rdmsr(kvm_ioctls::ReadMsrExit { index, error, .. })
+                | VcpuExit::X86Wrmsr(kvm_ioctls::WriteMsrExit { index, error, .. }),
+            ) if pmu.handles_msr(index) => {
+                (*error, self.cancelled) = (1, true);
+                (&mut exits.pmu_msr, NativeExit::Trapped)
+            }
+            Ok(VcpuExit::X86Rdmsr(access)) => {
+                let value = platform.read_msr(access.index);
+                self.will_fault = value.is_err();
+                (*access.data, *access.error) = (value.unwrap_or(0), self.will_fault.into());
+                (&mut exits.other_msr, NativeExit::Served)
+            }
+            Ok(VcpuExit::X86Wrmsr(access)) => {
+                self.will_fault = platform.write_msr(access.index, access.data).is_err();
+                *access.error = self.will_fault.into();
+                (&mut exits.other_msr, NativeExit::Served)
+            }
+            Ok(VcpuExit::Hlt) => {
+                self.unfinished = false;
+                (&mut uncounted, NativeExit::Halted)
+            }
+            Ok(VcpuExit::IrqWindowOpen) => (&mut exits.interrupt_window, NativeExit::Served),
+            Ok(VcpuExit::SetTpr | VcpuExit::Intr) => (&mut exits.other, NativeExit::Served),
+            Ok(VcpuExit::Shutdown) => (&mut exits.other, NativeExit::TripleFault),
+            Ok(VcpuExit::InternalError) => (&mut exits.emulation_failure, NativeExit::Trapped),
+            Ok(exit) => bail!("KVM stopped the vCPU with {exit:x?}; try --accel soft"),
+        };
+        *counter += 1;
+        let new_cr8 = self.fd.get_kvm_run().cr8;
+        if new_cr8 != cr8 {
+            platform.set_cr8(new_cr8 as u8);
+        }
+        Ok((exit, now))
+    }
+}
+
+impl NativeExecutor for KvmVcpu {
+    fn load(&mut self, cpu: &mut Cpu) -> Result<()> {
+        let flushes = cpu.tlb_flushes();
+        let flush_tlb = std::mem::replace(&mut self.tlb_flushes, flushes) != flushes;
+        self.unfinished = true;
+        self.registers.load(&mut self.fd, &mut cpu.state, flush_tlb)
+    }
+
+    fn run(
+        &mut self,
+        cpu: &mut Cpu,
+        platform: &mut VcpuPlatform,
+        limit: Option<u64>,
+        exits: &mut Exits,
+    ) -> Result<Stretch> {
+        self.kicks.listen();
+        let pending = platform.poll();
+        let (exit, ticks) = if pending.stop {
+            self.kicks.ignore();
+            (NativeExit::Stopped, 0)
+        } else {
+            self.inject(platform, pending);
+            let offset = platform.tsc_offset();
+            if self.tsc_offset.replace(offset) != Some(offset) {
+                vm::set_tsc_offset(&self.fd, offset)?;
+            }
+            let start = platform.board().clock.now();
+            let overflow = limit.map(|ticks| start.saturating_add(ticks));
+            if let Some(deadline) = overflow.into_iter().chain(platform.timer_deadline()).min() {
+                self.set_alarm(deadline, &platform.board().clock)?;
+            }
+            let (exit, end) = self.enter(&cpu.pmu, platform, exits)?;
+            (exit, end.saturating_sub(start))
+        };
+        let ring =
+            if self.fd.sync_regs_mut().sregs.ss.dpl == 0 { Ring::Kernel } else { Ring::User };
+        Ok(Stretch { exit, ticks, ring })
+    }
+
+    fn store(
+        &mut self,
+        cpu: &mut Cpu,
+        platform: &mut VcpuPlatform,
+        exits: &mut Exits,
+    ) -> Result<()> {
+        // An access that spans pages, or a string instruction, can exit again as it finishes.
+        self.fd.set_kvm_immediate_exit(1);
+        while self.unfinished {
+            self.enter(&cpu.pmu, platform, exits)?;
+        }
+        self.fd.set_kvm_immediate_exit(0);
+        let undelivered = self.registers.store(&mut self.fd, &mut cpu.state)?;
+        let cancelled = std::mem::take(&mut self.cancelled);
+        cpu.pending_exception = undelivered.event.filter(|_| !cancelled);
+        if undelivered.nmi {
+            platform.with_apic(|apic, _| apic.return_nmi());
+        }
+        Ok(())
+    }
+}

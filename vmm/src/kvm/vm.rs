@@ -1,0 +1,118 @@
+//! A KVM virtual machine that holds nothing but RAM and cores: no APIC, no timer and no PMU.
+#![allow(unsafe_code, reason = "KVM is given guest RAM, and the TSC offset, by address")]
+
+use anyhow::{Context, Result, ensure};
+use cpuid::{CpuidTable, Live};
+use devices::GuestRam;
+use engine::bits::msr;
+use kvm_bindings::{
+    CpuId, KVM_CAP_EXIT_ON_EMULATION_FAILURE, KVM_CAP_PMU_CAPABILITY, KVM_CAP_X86_USER_SPACE_MSR,
+    KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_PMU_CAP_DISABLE, KVM_VCPU_TSC_CTRL, KVM_VCPU_TSC_OFFSET,
+    KVMIO, kvm_cpuid_entry2, kvm_device_attr, kvm_enable_cap, kvm_userspace_memory_region,
+};
+use kvm_ioctls::{
+    Kvm, MsrExitReason, MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, SyncReg,
+    VcpuFd, VmFd,
+};
+use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
+use vmm_sys_util::ioctl::ioctl_with_ref;
+use vmm_sys_util::ioctl_iow_nr;
+
+ioctl_iow_nr!(KVM_SET_DEVICE_ATTR, KVMIO, 0xE1, kvm_device_attr);
+
+/// Three pages in the hole below 4 GiB, with which older Intel processors run real mode.
+const REAL_MODE_TSS: usize = 0xFFFB_D000;
+
+/// The first and last of each run of MSRs that KVM keeps. They are those of [`engine::CpuState`].
+/// Every other MSR exits, so that both executors get the same answer from the same code.
+const CORE_MSRS: [(u32, u32); 4] = [
+    (msr::SYSENTER_CS, msr::SYSENTER_EIP),
+    (msr::PAT, msr::PAT),
+    (msr::EFER, msr::FMASK),
+    (msr::FS_BASE, msr::TSC_AUX),
+];
+
+pub struct Vm {
+    fd: VmFd,
+    /// Keeps the memory slots' mappings alive. Whoever runs a vCPU holds the `Vm`.
+    _ram: GuestRam,
+}
+
+impl Vm {
+    pub fn new(kvm: &Kvm, ram: GuestRam) -> Result<Self> {
+        let fd = kvm.create_vm().context("KVM cannot create a VM")?;
+        let enable = |cap, argument: u32| {
+            let args = [argument.into(), 0, 0, 0];
+            fd.enable_cap(&kvm_enable_cap { cap, args, ..Default::default() })
+        };
+        // x2APIC MSRs cannot be filtered: with no APIC in the kernel they exit as invalid.
+        enable(KVM_CAP_X86_USER_SPACE_MSR, MsrExitReason::all().bits())
+            .context("KVM cannot pass MSR accesses on")?;
+        enable(KVM_CAP_EXIT_ON_EMULATION_FAILURE, 1)
+            .context("KVM cannot pass on the instructions that it fails to emulate")?;
+        // Otherwise RDPMC would read KVM's own counters. Without the capability there are none.
+        if fd.check_extension_raw(KVM_CAP_PMU_CAPABILITY.into()) > 0 {
+            enable(KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE)
+                .context("KVM cannot switch its own PMU off")?;
+        }
+        let allowed = CORE_MSRS.map(|(first, last)| MsrFilterRange {
+            flags: MsrFilterRangeFlags::READ | MsrFilterRangeFlags::WRITE,
+            base: first,
+            msr_count: last - first + 1,
+            bitmap: &[0xFF; 8],
+        });
+        fd.set_msr_filter(MsrFilterDefaultAction::DENY, &allowed)
+            .context("KVM refused the MSR filter")?;
+        fd.set_tss_address(REAL_MODE_TSS).context("KVM refused the real-mode TSS")?;
+
+        for (slot, region) in (0..).zip(ram.iter()) {
+            let region = kvm_userspace_memory_region {
+                slot,
+                flags: 0,
+                guest_phys_addr: region.start_addr().0,
+                memory_size: region.len(),
+                userspace_addr: region.as_ptr() as u64,
+            };
+            // SAFETY: the regions are distinct mappings, which `_ram` keeps while a vCPU can run.
+            unsafe { fd.set_user_memory_region(region) }.context("KVM refused the guest's RAM")?;
+        }
+        Ok(Self { fd, _ram: ram })
+    }
+
+    /// A vCPU whose registers are mirrored in its `kvm_run` page at every exit.
+    pub fn create_vcpu(&self, apic_id: u32, table: &CpuidTable) -> Result<VcpuFd> {
+        let mut vcpu = self.fd.create_vcpu(apic_id.into()).context("KVM cannot create a vCPU")?;
+        let entries: Vec<_> = table
+            .entries(&Live::at_reset(apic_id))
+            .map(|entry| kvm_cpuid_entry2 {
+                function: entry.leaf,
+                index: entry.subleaf.unwrap_or(0),
+                flags: entry.subleaf.map_or(0, |_| KVM_CPUID_FLAG_SIGNIFCANT_INDEX),
+                eax: entry.registers.eax,
+                ebx: entry.registers.ebx,
+                ecx: entry.registers.ecx,
+                edx: entry.registers.edx,
+                ..Default::default()
+            })
+            .collect();
+        vcpu.set_cpuid2(&CpuId::from_entries(&entries)?).context("KVM refused the CPUID table")?;
+        for part in [SyncReg::Register, SyncReg::SystemRegister, SyncReg::VcpuEvents] {
+            vcpu.set_sync_valid_reg(part);
+        }
+        Ok(vcpu)
+    }
+}
+
+/// Makes the vCPU's TSC the host's plus `offset`. Writing the MSR would be off by up to a second.
+pub fn set_tsc_offset(vcpu: &VcpuFd, offset: u64) -> Result<()> {
+    let attribute = kvm_device_attr {
+        flags: 0,
+        group: KVM_VCPU_TSC_CTRL,
+        attr: KVM_VCPU_TSC_OFFSET.into(),
+        addr: &raw const offset as u64,
+    };
+    // SAFETY: the kernel reads the attribute and the eight bytes that it points to.
+    let result = unsafe { ioctl_with_ref(vcpu, KVM_SET_DEVICE_ATTR(), &attribute) };
+    ensure!(result == 0, "KVM cannot set the TSC offset: {}", std::io::Error::last_os_error());
+    Ok(())
+}

@@ -1,0 +1,176 @@
+//! What the executors did in a run, for `--stats` and `--stats-json`.
+
+use std::fmt;
+use std::fs::File;
+use std::io::{self, Write};
+use std::ops::AddAssign;
+
+use anyhow::{Context, Result};
+use rustix::time::{ClockId, clock_gettime};
+use serde::Serialize;
+
+use crate::config::MachineConfig;
+
+/// Defines a set of counters that add up over vCPUs. Each one's name is its key in the JSON.
+macro_rules! counters {
+    ($(#[$doc:meta])* $name:ident { $($(#[$field_doc:meta])* $field:ident: $label:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, Serialize)]
+        pub struct $name {
+            $($(#[$field_doc])* pub $field: u64,)*
+        }
+
+        impl $name {
+            fn rows(&self) -> impl Iterator<Item = (&'static str, u64)> {
+                [$(($label, self.$field)),*].into_iter()
+            }
+        }
+
+        impl AddAssign for $name {
+            fn add_assign(&mut self, other: Self) {
+                $(self.$field += other.$field;)*
+            }
+        }
+    };
+}
+
+counters! {
+    /// Why native execution stopped.
+    Exits {
+        port: "  port",
+        mmio: "  MMIO",
+        pmu_msr: "  PMU MSR",
+        other_msr: "  other MSR",
+        halt: "  HLT",
+        general_protection: "  #GP handler",
+        interrupt_window: "  interrupt window",
+        timer: "  timer",
+        kick: "  kick",
+        emulation_failure: "  emulation failure",
+        other: "  other",
+    }
+}
+
+counters! {
+    /// What the PMU and its LBR state went through.
+    Counts {
+        pmis: "PMIs",
+        bursts: "bursts",
+        /// Bursts whose PMI came before the stack was full.
+        short_stacks: "short stacks",
+        stray_rdpmcs: "stray RDPMCs",
+        guest_xsaves: "XSAVES by the guest",
+        guest_xrstors: "XRSTORS by the guest",
+        host_xsaves: "XSAVES by the host",
+        host_xrstors: "XRSTORS by the host",
+        vcpu_switches: "vCPU switches",
+        engine_instructions: "instructions in the engine",
+    }
+}
+
+/// One vCPU's figures, or the sum of several.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Stats {
+    pub exits: Exits,
+    pub counts: Counts,
+    pub engine_ticks: u64,
+    pub native_ticks: u64,
+    /// Spent moving registers and LBR state.
+    pub switch_ticks: u64,
+}
+
+impl AddAssign for Stats {
+    fn add_assign(&mut self, other: Self) {
+        self.exits += other.exits;
+        self.counts += other.counts;
+        self.engine_ticks += other.engine_ticks;
+        self.native_ticks += other.native_ticks;
+        self.switch_ticks += other.switch_ticks;
+    }
+}
+
+/// Where the user wants the figures.
+#[derive(Default)]
+pub struct StatsOutput {
+    to_stderr: bool,
+    json: Option<File>,
+}
+
+impl StatsOutput {
+    /// Creates the file now, so that a bad name does not come to light only after a long run.
+    pub fn open(config: &MachineConfig) -> Result<Self> {
+        let json = config.stats_json.as_ref().map(|path| {
+            File::create(path)
+                .with_context(|| format!("cannot create {} for --stats-json", path.display()))
+        });
+        Ok(Self { to_stderr: config.stats, json: json.transpose()? })
+    }
+
+    /// Writes the sum of the threads' figures.
+    pub fn write(self, threads: impl Iterator<Item = Stats>, tsc_khz: u32) -> Result<()> {
+        let mut total = Stats::default();
+        threads.for_each(|stats| total += stats);
+        let report = Report::new(&total, tsc_khz);
+        if self.to_stderr {
+            // With stderr gone, there is nobody left to tell.
+            let _ = write!(io::stderr(), "{report}");
+        }
+        if let Some(mut file) = self.json {
+            let text = serde_json::to_string_pretty(&report)?;
+            writeln!(file, "{text}").context("cannot write the file for --stats-json")?;
+        }
+        Ok(())
+    }
+}
+
+/// The figures of a whole run, as the user gets them.
+#[derive(Serialize)]
+struct Report {
+    exits: Exits,
+    msr_traps: u64,
+    #[serde(flatten)]
+    counts: Counts,
+    engine_seconds: f64,
+    native_seconds: f64,
+    switch_seconds: f64,
+    /// The engine's part of the three times above, from 0 to 1.
+    engine_share: f64,
+    /// The whole process's CPU time. The other times go on while a thread is preempted.
+    cpu_seconds: f64,
+}
+
+impl Report {
+    fn new(stats: &Stats, tsc_khz: u32) -> Self {
+        let seconds = |ticks: u64| ticks as f64 / (f64::from(tsc_khz) * 1e3);
+        let total = stats.engine_ticks + stats.native_ticks + stats.switch_ticks;
+        let cpu_time = clock_gettime(ClockId::ProcessCPUTime);
+        Self {
+            cpu_seconds: cpu_time.tv_sec as f64 + cpu_time.tv_nsec as f64 / 1e9,
+            exits: stats.exits,
+            msr_traps: stats.exits.pmu_msr + stats.exits.other_msr,
+            counts: stats.counts,
+            engine_seconds: seconds(stats.engine_ticks),
+            native_seconds: seconds(stats.native_ticks),
+            switch_seconds: seconds(stats.switch_ticks),
+            engine_share: stats.engine_ticks as f64 / total.max(1) as f64,
+        }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let exits = [("exits", self.exits.rows().map(|(_, count)| count).sum())];
+        let reasons = self.exits.rows().filter(|&(_, count)| count != 0);
+        let traps = [("MSR traps", self.msr_traps)];
+        for (label, count) in
+            exits.into_iter().chain(reasons).chain(traps).chain(self.counts.rows())
+        {
+            writeln!(f, "{label:<28}{count:>14}")?;
+        }
+        writeln!(f, "{:<28}{:>14.3} s", "time in native execution", self.native_seconds)?;
+        writeln!(f, "{:<28}{:>14.3} s", "time in vCPU switches", self.switch_seconds)?;
+        let share = 100.0 * self.engine_share;
+        writeln!(f, "{:<28}{:>14.3} s ({share:.1}%)", "time in the engine", self.engine_seconds)?;
+        writeln!(f, "{:<28}{:>14.3} s", "CPU time of the process", self.cpu_seconds)
+    }
+}

@@ -1,0 +1,126 @@
+//! `--threads`: the engine runs a machine's vCPUs on fewer host threads.
+//!
+//! A thread keeps its vCPU until that halts, runs PAUSE or has used up its turn, and then only if
+//! another has work.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use anyhow::Result;
+use devices::lock;
+use vpmu::LbrStack;
+
+use super::{Vcpu, spawn_thread};
+use crate::ending::Ending;
+use crate::lbr_switch::SavedLbrs;
+use crate::machine::{Stopper, host_tsc};
+use crate::stats::Stats;
+
+struct Member {
+    vcpu: Vcpu,
+    lbrs: SavedLbrs,
+}
+
+struct Pool {
+    /// The vCPUs that no thread has, in the order of their next turns.
+    waiting: Mutex<VecDeque<Box<Member>>>,
+    changed: Condvar,
+    stopper: Stopper,
+}
+
+/// Starts `size` threads that share `vcpus` until the machine stops.
+pub fn spawn_pool(vcpus: Vec<Vcpu>, size: u32) -> Vec<Result<JoinHandle<Stats>>> {
+    let model = *vcpus[0].cpu.pmu.model();
+    let stopper = vcpus[0].platform.board().stopper.clone();
+    let pool = Arc::new(Pool { waiting: Mutex::default(), changed: Condvar::new(), stopper });
+    for mut vcpu in vcpus {
+        // The pool holds the vCPU, which holds the doorbell.
+        let weak = Arc::downgrade(&pool);
+        vcpu.platform
+            .doorbell()
+            .set_kick(move || weak.upgrade().iter().for_each(|pool| pool.wake()));
+        let lbrs = SavedLbrs::new(&mut vcpu.cpu.pmu);
+        lock(&pool.waiting).push_back(Box::new(Member { vcpu, lbrs }));
+    }
+    let spawn = |index| {
+        let pool = pool.clone();
+        spawn_thread(format!("engine{index}"), move || pool.serve(LbrStack::new(&model)))
+    };
+    (0..size).map(spawn).collect()
+}
+
+impl Pool {
+    /// One thread's life. `live` is its LBR stack, which it lends to each vCPU in turn.
+    fn serve(&self, mut live: LbrStack) -> Stats {
+        let mut stats = Stats::default();
+        let mut next = self.wait_for_work();
+        while let Some(mut member) = next {
+            let Member { vcpu, lbrs } = &mut *member;
+            let start = host_tsc();
+            lbrs.switch_in(&mut live, &mut vcpu.cpu.pmu, &mut stats.counts);
+            let switched_in = host_tsc();
+            next = self.run_until_relieved(vcpu);
+            let relieved = host_tsc();
+            lbrs.switch_out(&mut live, &mut vcpu.cpu.pmu, &mut stats.counts);
+            stats.counts.vcpu_switches += 1;
+            stats.engine_ticks += relieved.saturating_sub(switched_in);
+            stats.switch_ticks +=
+                switched_in.saturating_sub(start) + host_tsc().saturating_sub(relieved);
+
+            lock(&self.waiting).push_back(member);
+            self.changed.notify_one();
+            next = next.or_else(|| self.wait_for_work());
+        }
+        self.changed.notify_all();
+        lock(&self.waiting).drain(..).for_each(|member| member.vcpu.add_totals(&mut stats));
+        stats
+    }
+
+    /// Runs `vcpu` until it has no work, or another has, which is then returned.
+    fn run_until_relieved(&self, vcpu: &mut Vcpu) -> Option<Box<Member>> {
+        // A millisecond.
+        let turn = u64::from(vcpu.platform.board().clock.khz());
+        while !self.stopper.is_stopped() && vcpu.has_work() {
+            let (pauses, end) = (vcpu.cpu.handover.pauses, host_tsc() + turn);
+            let exit = vcpu.cpu.run_until(&mut vcpu.platform, u64::MAX, &mut |cpu| {
+                cpu.handover.pauses != pauses || host_tsc() >= end
+            });
+            if let Err(error) = vcpu.handle_exit(exit) {
+                self.stopper.stop(Ending::Failure(error));
+            } else if let Some(next) = take_ready(&mut lock(&self.waiting)) {
+                return Some(next);
+            }
+        }
+        None
+    }
+
+    /// Returns `None` once the machine has stopped.
+    fn wait_for_work(&self) -> Option<Box<Member>> {
+        let mut waiting = lock(&self.waiting);
+        while !self.stopper.is_stopped() {
+            if let Some(member) = take_ready(&mut waiting) {
+                // This may have been the only thread that was watching the others' timers.
+                self.changed.notify_one();
+                return Some(member);
+            }
+            let timers = waiting.iter().filter_map(|member| member.vcpu.platform.until_timer());
+            let limit = timers.min().unwrap_or(Duration::MAX);
+            let woken = self.changed.wait_timeout(waiting, limit);
+            waiting = woken.unwrap_or_else(PoisonError::into_inner).0;
+        }
+        None
+    }
+
+    /// Taking the lock first means that a thread is either asleep, or has yet to look.
+    fn wake(&self) {
+        drop(lock(&self.waiting));
+        self.changed.notify_one();
+    }
+}
+
+fn take_ready(waiting: &mut VecDeque<Box<Member>>) -> Option<Box<Member>> {
+    let index = waiting.iter_mut().position(|member| member.vcpu.has_work())?;
+    waiting.remove(index)
+}
