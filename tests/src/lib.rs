@@ -15,10 +15,12 @@
 //! ```
 
 mod binary;
+pub mod builtin;
 mod kernel;
 mod needs;
 mod output;
 pub mod perf;
+pub mod rig;
 mod scratch;
 mod vm;
 

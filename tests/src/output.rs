@@ -10,6 +10,7 @@ const TAIL_LINES: usize = 60;
 const LINE_CHARS: usize = 300;
 
 /// The result of a VM, of one step in it, or of a host program. `Display` gives a report.
+#[derive(Clone)]
 pub struct Output {
     pub(crate) command: String,
     pub(crate) status: ExitStatus,

@@ -1,6 +1,7 @@
 //! The benchmarks behind `cargo xtask bench`: ratios against a peer, measured in the same run.
 
 mod boot;
+mod kvm;
 mod paired;
 
 use std::env;
@@ -12,7 +13,13 @@ use crate::paired::Bench;
 
 type Benchmark = fn(&mut Bench) -> Result<(), Missing>;
 
-const BENCHMARKS: &[(&str, Benchmark)] = &[("boot", boot::run)];
+const BENCHMARKS: &[(&str, Benchmark)] = &[
+    ("boot", boot::run),
+    ("kvm-overhead", kvm::overhead),
+    ("kvm-sample", kvm::sample_cost),
+    ("kvm-overlap", kvm::overlap),
+    ("switch", kvm::switch_cost),
+];
 const DEFAULT_ROUNDS: usize = 5;
 
 fn main() -> ExitCode {

@@ -42,6 +42,11 @@ impl Bench {
         Self { rounds, missed_targets: 0 }
     }
 
+    /// How often to repeat a measurement.
+    pub fn rounds(&self) -> usize {
+        self.rounds
+    }
+
     /// Times both sides, prints their times, and returns the ratio of ours to the peer's.
     ///
     /// Each side has a name, and a function that does the work once, checks it, and says how long it

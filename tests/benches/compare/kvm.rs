@@ -1,0 +1,116 @@
+//! What sampling costs a ring-3 workload on this host's KVM, against the same with no PMU.
+//!
+//! The differences are a few percent, so each figure comes from many short pairs of runs. They are
+//! compared by the CPU time of the whole process, less that of a run that does no work.
+
+use perfvisor_tests::builtin::{Measured, Overlap};
+use perfvisor_tests::{Missing, kvm};
+
+use crate::paired::{Bench, Spread};
+
+/// About a third of a second.
+const ROUNDS: u64 = 60_000;
+const PAIRS_PER_ROUND: usize = 5;
+
+struct Setup {
+    arguments: String,
+    hz: u32,
+    /// The CPU time of starting and ending the VM.
+    fixed_seconds: f64,
+}
+
+impl Setup {
+    fn new(vpmu: &str, hz: u32) -> Self {
+        let mut setup =
+            Self { arguments: format!("--accel kvm --vpmu {vpmu}"), hz, fixed_seconds: 0.0 };
+        setup.fixed_seconds = Spread::of((0..5).map(|_| setup.run(0).0)).median;
+        setup
+    }
+
+    fn run(&self, rounds: u64) -> (f64, Measured) {
+        let cmdline = format!("mode=time hz={} rounds={rounds}", self.hz);
+        let measured = Measured::run(&self.arguments, &cmdline);
+        (measured.stats.get("cpu_seconds") - self.fixed_seconds, measured)
+    }
+}
+
+struct Cost {
+    ratio: Spread,
+    delivered: Spread,
+    microseconds_per_sample: Spread,
+    microseconds_per_switch: Spread,
+}
+
+fn cost(bench: &Bench, title: &str, vpmu: &str, hz: u32) -> Cost {
+    println!("\nkvm: {title}, against --vpmu off");
+    let (ours, peer) = (Setup::new(vpmu, hz), Setup::new("off", 0));
+    let pairs: Vec<_> = (0..bench.rounds() * PAIRS_PER_ROUND)
+        .map(|pair| {
+            let first = (pair % 2 == 0).then(|| peer.run(ROUNDS));
+            let (seconds, measured) = ours.run(ROUNDS);
+            let (peer_seconds, baseline) = first.unwrap_or_else(|| peer.run(ROUNDS));
+            assert_eq!(measured.value("result"), baseline.value("result"));
+            assert!(hz == 0 || measured.value("median_depth") == 32);
+            let (samples, stats) = (measured.value("samples") as f64, measured.stats);
+            [
+                seconds / peer_seconds,
+                samples / (seconds * f64::from(hz)),
+                1e6 * (seconds - peer_seconds) / samples,
+                1e6 * stats.get("switch_seconds") / stats.get("vcpu_switches"),
+            ]
+        })
+        .collect();
+    let [ratio, delivered, microseconds_per_sample, microseconds_per_switch] =
+        std::array::from_fn(|column| Spread::of(pairs.iter().map(|pair| pair[column])));
+    println!("  {:<32} {ratio} over {} pairs", "ratio of CPU times", pairs.len());
+    Cost { ratio, delivered, microseconds_per_sample, microseconds_per_switch }
+}
+
+pub fn overhead(bench: &mut Bench) -> Result<(), Missing> {
+    kvm()?;
+    let idle = cost(bench, "an idle vPMU", "lbr", 0);
+    bench.expect("ratio", idle.ratio.median, ..1.01);
+    for (hz, limit) in [(99, 1.02), (1000, 1.10)] {
+        let found = cost(bench, &format!("32-deep sampling at {hz} Hz"), "lbr", hz);
+        bench.expect("ratio", found.ratio.median, ..=limit);
+        bench.expect("share of samples delivered", found.delivered.median, 0.9..);
+    }
+    Ok(())
+}
+
+/// At a high rate, so that the samples stand well clear of the noise.
+pub fn sample_cost(bench: &mut Bench) -> Result<(), Missing> {
+    kvm()?;
+    for (means, vpmu) in [("XSAVES", "lbr"), ("MSRs", "lbr,xsave=off")] {
+        let found = cost(bench, &format!("sampling at 5 kHz by {means}"), vpmu, 5000);
+        println!("  {:<32} {} µs", "one sample", found.microseconds_per_sample);
+        println!("  {:<32} {} µs", "one switch of executor", found.microseconds_per_switch);
+    }
+    Ok(())
+}
+
+pub fn switch_cost(bench: &mut Bench) -> Result<(), Missing> {
+    println!("\nswitch: 8 vCPUs in call-stack mode on one thread of the engine");
+    let nanoseconds = Spread::of((0..bench.rounds()).map(|_| {
+        let arguments = "--accel soft --vpmu lbr --cpus 8 --threads 1";
+        let stats = Measured::run(arguments, "mode=switch rounds=20000").stats;
+        1e9 * stats.get("switch_seconds") / stats.get("vcpu_switches")
+    }));
+    println!("  {:<32} {nanoseconds} ns", "one XSAVES and one XRSTORS");
+    Ok(())
+}
+
+pub fn overlap(bench: &mut Bench) -> Result<(), Missing> {
+    kvm()?;
+    for (bound, rounds) in [("compute", 1_000_000), ("memory", 200_000)] {
+        println!("\noverlap: sampled against exact branch frequencies, {bound}-bound");
+        let Overlap { overlap, hot_edges, samples, median_depth } = Overlap::measure(bound, rounds);
+        println!(
+            "  {overlap:.3} from {samples} samples; {hot_edges} hot edges, depth {median_depth}"
+        );
+        if bound == "compute" {
+            bench.expect("overlap", overlap, 0.95..);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,183 @@
+//! A place to run `perfvisor` on a KVM that can boot Linux.
+//!
+//! That is this host if its KVM has hardware support. Otherwise it is the rig: QEMU emulates a
+//! processor with SVM, Debian's kernel loads `kvm_amd` on it, and `perfvisor` runs there.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
+use std::time::Duration;
+
+use crate::{Kernel, Missing, Output, Scratch, Vm, host, perfvisor, tool};
+
+/// The rig is two levels of emulation deep, and a loaded host makes it slower still.
+const LIMIT: Duration = Duration::from_secs(1500);
+
+const KVM_MODULES: [&str; 3] =
+    ["virt/lib/irqbypass.ko.xz", "arch/x86/kvm/kvm.ko.xz", "arch/x86/kvm/kvm-amd.ko.xz"];
+
+/// The rig's first process. The scratch folder comes back as an archive on the second serial port.
+const INIT: &str = r#"#!/bin/busybox sh
+/bin/busybox --install -s /bin
+export PATH=/bin:/usr/bin
+mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t devtmpfs dev /dev
+for module in /modules/*; do xzcat "$module" > /module.ko; insmod /module.ko; done
+cd "$(cat /folder)" && touch /started && sleep 1 && sh /script
+stty -F /dev/ttyS1 raw
+find . -type f -newer /started | tar czf /dev/ttyS1 -T -
+stty -F /dev/ttyS1 raw
+poweroff -f
+"#;
+
+/// Whether this host's own KVM can run Linux, going by `perfvisor doctor`.
+pub fn has_hardware_kvm() -> bool {
+    Vm::new().arg("doctor").run().success().stdout().contains("--accel auto picks kvm")
+}
+
+/// Runs a shell script in `scratch`, on a KVM with hardware support.
+///
+/// The script finds the binary in `$PERFVISOR` and the 6.12 `kernel`'s image in `$KERNEL`. It, and
+/// the guests it starts, can count on perf and on the programs that BusyBox has.
+pub fn run_on_hardware_kvm(
+    scratch: &Scratch,
+    kernel: &Kernel,
+    script: &str,
+) -> Result<Output, Missing> {
+    let perf = tool("perf")?;
+    let image = kernel.image();
+    let script = |binary: &Path| {
+        format!("PERFVISOR='{}' KERNEL='{}'\n{script}", binary.display(), image.display())
+    };
+    if has_hardware_kvm() {
+        let mut shell = Command::new("sh");
+        return Ok(host(shell.args(["-c", &script(perfvisor())]).current_dir(scratch.path())));
+    }
+
+    let (qemu, busybox) = (tool("qemu-system-x86_64")?, tool("busybox")?);
+    let files = Scratch::new();
+    let (initrd, stripped) = (files.join("initrd"), files.join("perfvisor"));
+    host(Command::new(tool("strip")?).arg("-o").arg(&stripped).arg(perfvisor())).success();
+    let pack = || -> io::Result<()> {
+        let mut archive = Archive::create(&initrd)?;
+        archive.file("/init", INIT.as_bytes())?;
+        archive.file("/script", script("/usr/bin/perfvisor".as_ref()).as_bytes())?;
+        archive.file("/folder", scratch.path().as_os_str().as_bytes())?;
+        for folder in ["/proc", "/sys", "/dev", "/run", "/root", "/tmp"] {
+            archive.folder(folder.as_ref())?;
+        }
+        archive.program("/bin/busybox", &busybox)?;
+        archive.program("/usr/bin/perf", &perf)?;
+        archive.program("/usr/bin/perfvisor", &stripped)?;
+        for (order, module) in KVM_MODULES.iter().enumerate() {
+            let bytes = fs::read(kernel.modules().join("kernel").join(module))?;
+            archive.file(format!("/modules/{order}"), &bytes)?;
+        }
+        for folder in [&kernel.root().join("boot"), &kernel.modules(), scratch.path()] {
+            archive.files_in(folder)?;
+        }
+        archive.finish()
+    };
+    pack().expect("the rig's initramfs is written");
+
+    let results = files.join("results.tar.gz");
+    let run = Vm::with_process(Command::new(qemu))
+        .args("-accel tcg -cpu max -smp 2 -m 1536 -nodefaults -display none -no-reboot".split(' '))
+        .args(["-serial", "stdio", "-serial", &format!("file:{}", results.display())])
+        .args(["-kernel".as_ref(), image.as_os_str(), "-initrd".as_ref(), initrd.as_os_str()])
+        // QEMU's TSC is the host's. If Linux took it for unstable, KVM would keep adjusting it.
+        .args(["-append", "console=ttyS0 quiet panic=-1 tsc=reliable mitigations=off"])
+        .limit(LIMIT)
+        .run();
+    assert!(fs::metadata(&results).is_ok_and(|file| file.len() != 0), "the rig failed\n{run}");
+    host(Command::new("tar").arg("-xzf").arg(results).current_dir(scratch.path())).success();
+    Ok(Output::clone(&run))
+}
+
+/// A shell command that runs `script` under `set -e`, and leaves its result for [`recorded`].
+pub fn recording(name: &str, script: &str) -> String {
+    format!("(set -e\n{script}\n) >{name}.out 2>{name}.err; echo $? >{name}.status\n")
+}
+
+/// The result of a [`recording`] that ran in `folder`.
+#[track_caller]
+pub fn recorded(folder: &Path, name: &str) -> Output {
+    let read = |extension| fs::read(folder.join(format!("{name}.{extension}"))).unwrap_or_default();
+    let Ok(code) = String::from_utf8_lossy(&read("status")).trim().parse::<i32>() else {
+        panic!("{name} did not finish\n{}", String::from_utf8_lossy(&read("err")));
+    };
+    Output {
+        command: name.to_owned(),
+        status: ExitStatus::from_raw(code << 8),
+        stdout: read("out"),
+        stderr: read("err"),
+        console: String::from_utf8_lossy(&read("console")).into_owned(),
+        elapsed: Duration::ZERO,
+    }
+}
+
+/// An initramfs: a cpio archive in the "newc" format.
+struct Archive {
+    file: BufWriter<File>,
+    paths: BTreeSet<PathBuf>,
+}
+
+impl Archive {
+    fn create(path: &Path) -> io::Result<Self> {
+        Ok(Self { file: BufWriter::new(File::create(path)?), paths: ["/".into()].into() })
+    }
+
+    fn folder(&mut self, path: &Path) -> io::Result<()> {
+        self.entry(path, 0o04_0755, &[])
+    }
+
+    fn file(&mut self, path: impl AsRef<Path>, bytes: &[u8]) -> io::Result<()> {
+        self.entry(path.as_ref(), 0o10_0755, bytes)
+    }
+
+    /// The files directly in a host's folder, under the same paths.
+    fn files_in(&mut self, folder: &Path) -> io::Result<()> {
+        for entry in fs::read_dir(folder)? {
+            let path = entry?.path();
+            if path.is_file() {
+                self.file(&path, &fs::read(&path)?)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A host's program, with the libraries that it loads.
+    fn program(&mut self, path: &str, source: &Path) -> io::Result<()> {
+        self.file(path, &fs::read(source)?)?;
+        let libraries = host(Command::new("ldd").arg(source));
+        for library in libraries.stdout().split_whitespace().filter(|word| word.starts_with('/')) {
+            self.file(library, &fs::read(library)?)?;
+        }
+        Ok(())
+    }
+
+    fn entry(&mut self, path: &Path, mode: usize, bytes: &[u8]) -> io::Result<()> {
+        if !self.paths.insert(path.to_owned()) {
+            return Ok(());
+        }
+        if let Some(parent) = path.parent().filter(|parent| parent.is_absolute()) {
+            self.folder(parent)?;
+        }
+        let name = [path.as_os_str().as_bytes(), b"\0"].concat();
+        let fields = [self.paths.len(), mode, 0, 0, 1, 0, bytes.len(), 0, 0, 0, 0, name.len(), 0];
+        let header = format!("070701{}", fields.map(|field| format!("{field:08x}")).concat());
+        for part in [&[header.as_bytes(), &name].concat(), bytes] {
+            self.file.write_all(part)?;
+            self.file.write_all(&[0; 3][..part.len().next_multiple_of(4) - part.len()])?;
+        }
+        Ok(())
+    }
+
+    fn finish(mut self) -> io::Result<()> {
+        self.entry("TRAILER!!!".as_ref(), 0, &[])?;
+        self.file.flush()
+    }
+}
