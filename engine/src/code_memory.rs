@@ -53,6 +53,31 @@ impl CodeMemory {
         Some(entry)
     }
 
+    /// Overwrites code that was appended, `offset` bytes in.
+    pub(crate) fn patch(&mut self, offset: usize, bytes: &[u8]) {
+        assert!(offset + bytes.len() <= self.used);
+        // SAFETY: the range lies within the mapping, to which no reference is ever made.
+        unsafe {
+            let destination = self.writable.start.add(offset);
+            ptr::copy_nonoverlapping(bytes.as_ptr(), destination.as_ptr(), bytes.len());
+        }
+    }
+
+    /// The offset at which the next code will lie.
+    pub(crate) fn used(&self) -> usize {
+        self.used
+    }
+
+    pub(crate) fn room(&self) -> usize {
+        self.writable.len - self.used
+    }
+
+    /// The address at which the code `offset` bytes in runs.
+    pub(crate) fn address(&self, offset: usize) -> u64 {
+        assert!(offset < self.used);
+        (self.executable.start.as_ptr().expose_provenance() + offset) as u64
+    }
+
     /// Makes all the space available again. No address returned so far may be run afterwards.
     pub(crate) fn clear(&mut self) {
         self.used = 0;

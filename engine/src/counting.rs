@@ -17,6 +17,8 @@ pub(crate) struct Tally {
     pub ring: Ring,
     /// Whether the LBRs are on in this slice.
     pub recording: bool,
+    /// Whether a counter may be counting branches in this slice.
+    pub counts_branches: bool,
 }
 
 impl Default for Tally {
@@ -29,6 +31,7 @@ impl Default for Tally {
             settled: Events::default(),
             ring: Ring::Kernel,
             recording: false,
+            counts_branches: false,
         }
     }
 }
@@ -60,6 +63,7 @@ impl Core<'_> {
     pub(crate) fn begin_counting(&mut self) -> u64 {
         self.tally.ring = self.state.ring();
         self.tally.recording = self.pmu.is_recording();
+        self.tally.counts_branches = !self.pmu.counts_only_cycles();
         let room = self.pmu.headroom(self.tally.ring);
         let cycles = room.cycles.min(room.reference_cycles).min(room.instructions);
         let branches = room.branches.min(room.taken_branches).min(room.conditional_branches);

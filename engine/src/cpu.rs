@@ -11,7 +11,7 @@ use crate::code::CodeCache;
 use crate::counting::Tally;
 use crate::memory::tlb::Tlb;
 use crate::memory::watch::Watcher;
-use crate::{CpuState, Exception, Handover, Platform, Ram, fpu};
+use crate::{CpuState, Exception, Handover, Platform, Ram, Translation, fpu};
 
 /// One vCPU. Its state rests here under either executor; [`run`](Self::run) executes it.
 pub struct Cpu {
@@ -23,6 +23,8 @@ pub struct Cpu {
     pub pending_exception: Option<Exception>,
     /// What a VMM with another executor needs to know.
     pub handover: Handover,
+    /// When code is translated. It makes no difference that the guest can count.
+    pub translation: Translation,
     pub(crate) cpuid: Arc<CpuidTable>,
     pub(crate) apic_id: u32,
     pub(crate) ram: Arc<Ram>,
@@ -53,6 +55,7 @@ impl Cpu {
             state: CpuState::default(),
             pmu,
             pending_exception: None,
+            translation: Translation::default(),
             handover: Handover::default(),
             host_fpu: fpu::Host::new(&cpuid),
             cpuid,

@@ -24,6 +24,14 @@ pub(crate) enum Place {
     Other,
 }
 
+impl Place {
+    /// The place of a general register.
+    pub fn of_register(register: Register) -> Option<Self> {
+        let is_high = (Register::AH..=Register::BH).contains(&register);
+        general_register(register).map(if is_high { Self::HighByte } else { Self::Register })
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Operand {
     pub place: Place,
@@ -37,14 +45,7 @@ impl Operand {
             _ if index >= instruction.op_count() => (Place::Other, 0),
             OpKind::Register => {
                 let register = instruction.op_register(index);
-                let place = match general_register(register) {
-                    Some(number) if (Register::AH..=Register::BH).contains(&register) => {
-                        Place::HighByte(number)
-                    }
-                    Some(number) => Place::Register(number),
-                    None => Place::Other,
-                };
-                (place, register.size())
+                (Place::of_register(register).unwrap_or(Place::Other), register.size())
             }
             OpKind::Memory => (Place::Memory, instruction.memory_size().size()),
             OpKind::Immediate8 => (Place::Immediate, 1),

@@ -18,6 +18,7 @@ mod platform;
 mod run;
 mod state;
 mod system;
+mod translate;
 
 pub use cpu::Cpu;
 pub use fault::{Exception, Unsupported};
@@ -26,3 +27,4 @@ pub use platform::{Pending, Platform};
 pub use run::{Exit, InstructionBytes};
 pub use state::{CpuState, DescriptorTable, FpuState, Segment};
 pub use system::handover::{Handover, RdpmcTrap};
+pub use translate::Translation;

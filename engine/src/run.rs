@@ -13,9 +13,6 @@ use crate::fault::Fault;
 use crate::system::interrupt::Event;
 use crate::{Cpu, Exception, Platform, Unsupported};
 
-/// The most instructions that run between two polls of the platform.
-pub(crate) const SLICE: u64 = 8192;
-
 /// What a slice that ended without retiring its last instruction is charged to the budget, so
 /// that a guest which only faults, or only copies memory, still gives the vCPU back.
 const UNRETIRED_COST: u64 = 64;
@@ -170,28 +167,20 @@ impl Core<'_> {
     fn run_slice(&mut self, code: &mut CodeCache, budget: u64) -> Result<(), Fault> {
         let start = self.tally.instructions;
         let shadowed = self.state.interrupt_shadow;
-        let longest = if shadowed && self.interrupt_waiting { 1 } else { SLICE.min(budget) };
+        let longest = if shadowed && self.interrupt_waiting { 1 } else { budget };
         self.shadow_at = None;
-        self.slice_end = start + self.begin_counting().min(longest);
+        self.slice_end = start.saturating_add(self.begin_counting().min(longest));
 
         let outcome = if self.state.flag(rflags::TF) || self.state.dr7 & dr7::ENABLES != 0 {
-            self.run_debugged(code)
+            self.run_debugged(&mut code.blocks)
         } else {
             // With no breakpoint to suppress, RF would only be cleared one instruction later.
             self.state.rflags &= !rflags::RF;
-            self.run_blocks(code)
+            code.run(self)
         };
         self.state.interrupt_shadow = self.shadow_at == Some(self.tally.instructions);
         self.settle_pmu();
         outcome
-    }
-
-    fn run_blocks(&mut self, code: &mut CodeCache) -> Result<(), Fault> {
-        while self.tally.instructions < self.slice_end {
-            let block = code.block(self)?;
-            self.interpret(code.instructions(block))?;
-        }
-        Ok(())
     }
 
     /// Interprets `instructions` to their end or to the slice's.
@@ -205,16 +194,17 @@ impl Core<'_> {
         Ok(())
     }
 
-    /// Executes the instruction at RIP. Its handler sees RIP already past it.
+    /// Executes and counts the instruction at RIP.
     #[inline(always)]
     pub(crate) fn execute(&mut self, instruction: &Decoded) -> Result<(), Fault> {
+        self.attempt(instruction).map(|()| self.tally.instructions += 1)
+    }
+
+    /// Executes the instruction at RIP. Its handler sees RIP already past it.
+    #[inline(always)]
+    pub(crate) fn attempt(&mut self, instruction: &Decoded) -> Result<(), Fault> {
         let rip = self.state.rip;
         self.state.rip = rip.wrapping_add(instruction.length.into());
-        let outcome = (instruction.handler)(self, instruction);
-        match outcome {
-            Ok(()) => self.tally.instructions += 1,
-            Err(_) => self.state.rip = rip,
-        }
-        outcome
+        (instruction.handler)(self, instruction).inspect_err(|_| self.state.rip = rip)
     }
 }

@@ -1,133 +1,82 @@
-//! A vCPU's cache of decoded blocks.
+//! A vCPU's cached code, decoded and translated, and the loop that runs it.
 //!
-//! Code is known by its physical page, not its linear address, so a library is decoded once
-//! however often and wherever it is mapped.
+//! Code is known by its physical page, not its linear address, so a library is decoded and
+//! translated once however often and wherever it is mapped.
 
+mod blocks;
 mod pages;
 
-use iced_x86::{Decoder, DecoderError, DecoderOptions};
-use rustc_hash::FxHashMap;
-
-use self::pages::{Key, Pages};
-use crate::Cpu;
+pub(crate) use self::blocks::Blocks;
+pub(crate) use self::pages::Key;
 use crate::cpu::Core;
-use crate::decode::Decoded;
-use crate::fault::Fault;
-use crate::memory::left_in_page;
+use crate::interpret::Outcome;
 use crate::memory::tlb::Tlb;
+use crate::translate::{Entry, LONGEST_TRANSLATION, Translator};
+use crate::{Cpu, Translation};
 
-/// Decoded blocks are all dropped when they hold this many instructions.
-const DECODED_LIMIT: usize = 64 * 1024;
-const LONGEST_BLOCK: usize = 64;
+/// A slice ends at the first block boundary after this many instructions, for a poll.
+pub(crate) const POLL_INTERVAL: u64 = 4096;
 
-/// Instructions in one page, of which only the last can branch. An instruction that straddles
-/// two pages is a block by itself.
-#[derive(Clone, Copy)]
-pub(crate) struct Block {
-    first: u32,
-    count: u8,
-    /// For a straddling instruction, the key of the page in which it ends.
-    continued_in: Option<Key>,
-}
+/// How often a block is interpreted before it is translated.
+const HOT: u8 = 16;
 
 #[derive(Default)]
 pub(crate) struct CodeCache {
-    pages: Pages,
-    blocks: FxHashMap<Key, Block>,
-    decoded: Vec<Decoded>,
+    pub blocks: Blocks,
+    /// Made when the first block gets hot. It holds `None` if the host cannot run translations.
+    translator: Option<Option<Translator>>,
 }
 
 impl CodeCache {
     /// Catches up with writes to code. Called before each slice.
     #[inline]
     pub fn synchronize(&mut self, cpu: &mut Cpu) {
-        if self.pages.is_full() {
-            self.pages.clear(&mut cpu.tlb);
-            self.drop_blocks();
+        if self.blocks.pages.is_full() {
+            self.blocks = Blocks::default();
+            cpu.tlb.flush_code();
+            if let Some(Some(translator)) = &mut self.translator {
+                translator.clear(cpu.tlb.tables());
+            }
         }
-        self.pages.synchronize(cpu);
+        self.blocks.pages.synchronize(cpu);
     }
 
     pub fn distrust(&mut self, tlb: &mut Tlb) {
-        self.pages.distrust(tlb);
+        self.blocks.pages.distrust(tlb);
     }
 
-    fn drop_blocks(&mut self) {
-        self.blocks.clear();
-        self.decoded.clear();
-    }
-
-    #[inline]
-    pub fn instructions(&self, block: Block) -> &[Decoded] {
-        &self.decoded[block.first as usize..][..block.count.into()]
-    }
-
-    /// The block that starts at RIP, or the fault that fetching its first instruction raises.
-    #[inline]
-    pub fn block(&mut self, core: &mut Core) -> Result<Block, Fault> {
-        let linear = core.state.linear_rip();
-        let key = self.pages.key(core, linear)?;
-        match self.blocks.get(&key).copied() {
-            Some(block @ Block { continued_in: None, .. }) => Ok(block),
-            Some(block) if block.continued_in == Some(self.next_page(core)?) => Ok(block),
-            _ => self.decode_block(core, key),
+    /// Runs a slice.
+    pub fn run(&mut self, core: &mut Core) -> Outcome {
+        let poll_at = core.tally.instructions + POLL_INTERVAL;
+        let translatable = core.state.is_64_bit() && matches!(core.state.cpl(), 0 | 3);
+        let hot = match core.translation {
+            Translation::WhenHot if translatable => Some(HOT),
+            Translation::Always if translatable => Some(0),
+            _ => None,
+        };
+        while core.tally.instructions < core.slice_end.min(poll_at) {
+            let key = self.blocks.key(core)?;
+            // The last few instructions before a counter overflows are always interpreted.
+            let fits = core.slice_end - core.tally.instructions >= LONGEST_TRANSLATION.into();
+            let hot = hot.filter(|_| fits);
+            if hot.is_some()
+                && let Some(Some(translator)) = &mut self.translator
+                && let Some(entry) = translator.find(core.tlb.tables(), key)
+            {
+                translator.run(core, &mut self.blocks, entry)?;
+                continue;
+            }
+            let block = self.blocks.enter(core, key)?;
+            if hot.is_none_or(|hot| block.runs < hot) || self.translate(core, key).is_none() {
+                core.interpret(self.blocks.instructions(block))?;
+            }
         }
-    }
-
-    /// The key of the page after RIP's.
-    fn next_page(&mut self, core: &mut Core) -> Result<Key, Fault> {
-        let left = left_in_page(core.state.linear_rip()) as u64;
-        let linear = core.state.linear(crate::bits::seg::CS, core.state.rip.wrapping_add(left));
-        self.pages.key(core, linear)
+        Ok(())
     }
 
     #[cold]
-    fn decode_block(&mut self, core: &mut Core, key: Key) -> Result<Block, Fault> {
-        if self.decoded.len() >= DECODED_LIMIT {
-            self.drop_blocks();
-        }
-        let mut block = Block { first: self.decoded.len() as u32, count: 0, continued_in: None };
-        let mut at = key;
-        loop {
-            let instruction = match self.decode_in_page(core, at) {
-                Ok(instruction) => instruction,
-                Err(_) if block.count > 0 => break,
-                Err(mut bytes) => {
-                    let next = self.next_page(core)?;
-                    block.continued_in = Some(next);
-                    bytes.extend(self.pages.line(core, next));
-                    decode(key, &bytes).ok_or(Fault::GP)?
-                }
-            };
-            self.decoded.push(instruction);
-            block.count += 1;
-            let full = usize::from(block.count) == LONGEST_BLOCK;
-            match at.advance(instruction.length.into()) {
-                Some(next) if !instruction.ends_block && !full => at = next,
-                _ => break,
-            }
-        }
-        self.blocks.insert(key, block);
-        Ok(block)
+    fn translate(&mut self, cpu: &mut Cpu, key: Key) -> Option<Entry> {
+        let translator = self.translator.get_or_insert_with(|| Translator::new(cpu)).as_mut()?;
+        translator.translate(cpu, &self.blocks, key)
     }
-
-    /// Decodes the instruction at `key`. If it runs off the page, returns the bytes up to there.
-    fn decode_in_page(&mut self, cpu: &mut Cpu, key: Key) -> Result<Decoded, Vec<u8>> {
-        let head = self.pages.line(cpu, key);
-        if let Some(instruction) = decode(key, head) {
-            return Ok(instruction);
-        }
-        // The next line is taken only when needed: it may be data, which the guest writes often.
-        let mut bytes = head.to_vec();
-        let Some(next) = key.advance(bytes.len()) else { return Err(bytes) };
-        bytes.extend(self.pages.line(cpu, next));
-        decode(key, &bytes).ok_or(bytes)
-    }
-}
-
-/// Decodes one instruction, unless `bytes` ends first.
-fn decode(key: Key, bytes: &[u8]) -> Option<Decoded> {
-    let mut decoder = Decoder::new(key.bitness(), bytes, DecoderOptions::NONE);
-    let instruction = decoder.decode();
-    (decoder.last_error() != DecoderError::NoMoreBytes).then(|| Decoded::new(&instruction))
 }

@@ -10,7 +10,7 @@ use crate::cpu::Core;
 use crate::fault::Fault;
 use crate::memory::paging::PHYSICAL_BITS;
 use crate::memory::ram::Ram;
-use crate::memory::tlb::{Tlb, bank_of};
+use crate::memory::tlb::{BANKS, Tlb, bank_of};
 use crate::memory::watch::{LINE_SIZE, Notice};
 use crate::memory::{Access, PAGE_MASK, PAGE_SHIFT, Privilege, left_in_page};
 
@@ -18,22 +18,22 @@ use crate::memory::{Access, PAGE_MASK, PAGE_SHIFT, Privilege, left_in_page};
 const LINE_LIMIT: usize = 128 * 1024;
 const SERIAL_LIMIT: u64 = 256 * 1024;
 
-/// Names an instruction: from the top, its page's serial number and frame, whether it runs in
-/// ring 3, its code width, and its offset in the page. No key is zero.
+/// Names an instruction: from the top, its page's serial number and frame, its bank of the
+/// TLB, its code width, and its offset in the page. No key is zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Key(pub u64);
 
 impl Key {
     const WIDTH_SHIFT: u32 = PAGE_SHIFT;
-    const USER_SHIFT: u32 = Self::WIDTH_SHIFT + 2;
-    const FRAME_SHIFT: u32 = Self::USER_SHIFT + 1;
+    const BANK_SHIFT: u32 = Self::WIDTH_SHIFT + 2;
+    const FRAME_SHIFT: u32 = Self::BANK_SHIFT + 2;
     const SERIAL_SHIFT: u32 = Self::FRAME_SHIFT + PHYSICAL_BITS - PAGE_SHIFT;
 
     fn page(serial: u64, frame: u64, privilege: Privilege, bitness: u32) -> Self {
         Self(
             serial << Self::SERIAL_SHIFT
                 | frame << Self::FRAME_SHIFT
-                | u64::from(privilege == Privilege::User) << Self::USER_SHIFT
+                | (bank_of(privilege) as u64) << Self::BANK_SHIFT
                 | u64::from(bitness / 32) << Self::WIDTH_SHIFT,
         )
     }
@@ -44,6 +44,14 @@ impl Key {
 
     pub fn bitness(self) -> u32 {
         16 << (self.0 >> Self::WIDTH_SHIFT & 3)
+    }
+
+    pub fn privilege(self) -> Privilege {
+        BANKS[(self.0 >> Self::BANK_SHIFT) as usize % 4]
+    }
+
+    pub fn with_offset(self, offset: usize) -> Self {
+        Self(self.0 & !PAGE_MASK | offset as u64 & PAGE_MASK)
     }
 
     pub fn offset(self) -> usize {
@@ -92,19 +100,14 @@ pub(super) struct Pages {
     /// Frames that other vCPUs may still be writing through their TLBs, each with the epoch that
     /// they must all reach before that ends.
     unsettled: Vec<(u64, u64)>,
-    /// The code width for which each bank of the TLB holds keys.
+    /// The code width for which the TLB holds keys, for the kernel and for ring 3.
     bitness: [u32; 2],
 }
 
 impl Pages {
+    /// Whether it is time to start afresh. Serial numbers then repeat, so every key must go.
     pub fn is_full(&self) -> bool {
         self.copied_lines >= LINE_LIMIT || self.last_serial >= SERIAL_LIMIT
-    }
-
-    /// Forgets everything. Serial numbers start again, so the caller must drop every key.
-    pub fn clear(&mut self, tlb: &mut Tlb) {
-        *self = Self::default();
-        tlb.flush_code();
     }
 
     pub fn distrust(&mut self, tlb: &mut Tlb) {
@@ -123,7 +126,7 @@ impl Pages {
                 tlb.flush_all();
             }
         });
-        let bitness = &mut self.bitness[bank_of(Privilege::of_ring(state.cpl()))];
+        let bitness = &mut self.bitness[usize::from(state.cpl() == 3)];
         if std::mem::replace(bitness, state.bitness()) != state.bitness() {
             tlb.flush_code();
         }

@@ -18,8 +18,8 @@ mod x87;
 
 pub(crate) use self::host::Host;
 use self::image::mxcsr;
+pub(crate) use self::op::{Access, Op, Operand};
 use self::op::{Class, Kind};
-pub(crate) use self::op::{Op, Operand};
 use crate::bits::{cr0, cr4};
 use crate::cpu::Core;
 use crate::decode::Decoded;
@@ -37,33 +37,37 @@ pub(crate) fn execute(core: &mut Core, decoded: &Decoded) -> Result<(), Fault> {
 /// An SSE, AVX or CRC32 instruction that the host can run as it is, given the guest's registers
 /// and an address for its operand. It touches no x87 state, and all of its operand or none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(not(test), allow(dead_code, reason = "for the translator"))]
+
 pub(crate) struct Plain {
     pub operand: Operand,
-    /// It needs the guest's MXCSR, and raises a host signal unless that masks every exception.
-    pub uses_mxcsr: bool,
     /// It is VEX-encoded, so it reads or writes the upper halves of the YMM registers.
     pub is_vex: bool,
 }
 
-#[cfg_attr(not(test), allow(dead_code, reason = "for the translator"))]
 impl Host {
     /// `None` if `op` needs the interpreter, or a feature that this guest or this host lacks.
-    /// The answer does not cover CR0, CR4 and XCR0: see [`Op::is_enabled`].
+    /// The answer does not cover CR0, CR4 and XCR0: see [`copies_allowed`].
     pub fn plain(&self, op: &Op) -> Option<Plain> {
-        (op.kind == Kind::Vector && self.allows(op)).then_some(Plain {
+        (matches!(op.kind, Kind::Vector | Kind::ZeroUpper) && self.allows(op)).then_some(Plain {
             operand: op.operand,
-            uses_mxcsr: op.uses_mxcsr,
+
             is_vex: op.class == Class::Avx,
         })
     }
 }
 
-#[cfg_attr(not(test), allow(dead_code, reason = "for the translator"))]
+/// Whether the plain SSE instructions, and the plain AVX ones, can run on the host with no further
+/// check: the control registers allow them and MXCSR is valid and masks every exception.
+pub(crate) fn copies_allowed(state: &CpuState) -> [bool; 2] {
+    let masked = state.fpu.mxcsr() & (mxcsr::MASKS | !mxcsr::VALID) == mxcsr::MASKS;
+    let sse = masked && check_enabled(state, Class::Sse).is_ok();
+    [sse, sse && check_enabled(state, Class::Avx).is_ok()]
+}
+
 impl Op {
-    /// Whether the control registers let the instruction run, with neither #UD nor #NM.
-    pub fn is_enabled(&self, state: &CpuState) -> bool {
-        check_enabled(state, self.class).is_ok()
+    /// Whether this saves, restores or enables the state as a whole, the LBRs perhaps included.
+    pub fn manages_state(&self) -> bool {
+        matches!(self.kind, Kind::Management(_))
     }
 }
 

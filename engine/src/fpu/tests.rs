@@ -7,7 +7,7 @@ use iced_x86::{
 };
 
 use super::op::{Access, Kind};
-use super::{Host, Op, Operand, Plain, stub};
+use super::{Host, Op, Operand, Plain, copies_allowed, stub};
 use crate::CpuState;
 use crate::bits::cr4;
 
@@ -72,8 +72,11 @@ fn only_offered_vector_instructions_are_plain() {
     let (ldmxcsr, vaddps) = (op(&[0x0F, 0xAE, 0x10]), op(&[0xC5, 0xFC, 0x58, 0x00]));
 
     let operand = Operand { access: Access::Read, size: 16, alignment: 16 };
-    assert_eq!(host.plain(&addps), Some(Plain { operand, uses_mxcsr: true, is_vex: false }));
+    assert_eq!(host.plain(&addps), Some(Plain { operand, is_vex: false }));
     assert_eq!([fld1, ldmxcsr, vaddps].map(|op| host.plain(&op)), [None; 3]);
-    assert!(!addps.is_enabled(&CpuState::default()));
-    assert!(addps.is_enabled(&CpuState { cr4: cr4::OSFXSR, ..CpuState::default() }));
+    assert_eq!(copies_allowed(&CpuState::default()), [false; 2]);
+    assert_eq!(
+        copies_allowed(&CpuState { cr4: cr4::OSFXSR, ..CpuState::default() }),
+        [true, false]
+    );
 }

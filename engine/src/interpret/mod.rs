@@ -138,9 +138,7 @@ fn bitwise_handler(mnemonic: Mnemonic) -> Option<Handler> {
 
 fn transfer_handler(instruction: &Instruction) -> Option<Handler> {
     use Mnemonic::*;
-    let conditional = instruction.condition_code() != ConditionCode::None
-        && instruction.flow_control() == FlowControl::Next
-        && instruction.encoding() == iced_x86::EncodingKind::Legacy;
+    let conditional = is_conditional_move_or_set(instruction);
     Some(match instruction.mnemonic() {
         _ if is_no_op(instruction) => |_, _| Ok(()),
         _ if conditional && instruction.op_count() == 1 => transfer::setcc,
@@ -171,7 +169,8 @@ fn transfer_handler(instruction: &Instruction) -> Option<Handler> {
         Cmc => |c, _| change_flags(c, |rflags| rflags ^ CF),
         Cld => |c, _| change_flags(c, |rflags| rflags & !DF),
         Std => |c, _| change_flags(c, |rflags| rflags | DF),
-        Mfence => |_, _| {
+        // Translated code makes non-temporal stores as such, so SFENCE has work to do too.
+        Mfence | Sfence => |_, _| {
             std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
             Ok(())
         },
@@ -181,12 +180,19 @@ fn transfer_handler(instruction: &Instruction) -> Option<Handler> {
     })
 }
 
+/// Whether an integer instruction is a CMOVcc or a SETcc.
+pub(crate) fn is_conditional_move_or_set(instruction: &Instruction) -> bool {
+    instruction.condition_code() != ConditionCode::None
+        && instruction.flow_control() == FlowControl::Next
+        && instruction.encoding() == iced_x86::EncodingKind::Legacy
+}
+
 fn change_flags(core: &mut Core, change: fn(u64) -> u64) -> Outcome {
     core.state.rflags = change(core.state.rflags);
     Ok(())
 }
 
-/// Whether the instruction does nothing here: NOPs, hints, the fences that the host's own
+/// Whether the instruction does nothing here: NOPs, hints, the fence that the host's own
 /// ordering already gives, and what features that we lack have carved out of the NOP space.
 pub(crate) fn is_no_op(instruction: &Instruction) -> bool {
     use Mnemonic::*;
@@ -194,7 +200,6 @@ pub(crate) fn is_no_op(instruction: &Instruction) -> bool {
         instruction.mnemonic(),
         Nop | Reservednop
             | Lfence
-            | Sfence
             | Endbr32
             | Endbr64
             | Rdsspd

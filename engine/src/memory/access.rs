@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use super::ram::HostPtr;
 use super::watch::{LINE_SIZE, lock};
 use super::{Access, PAGE_MASK, PAGE_SHIFT, PAGE_SIZE, Privilege, left_in_page};
-use crate::bits::dr7;
+use crate::bits::{dr7, rflags};
 use crate::cpu::Core;
 use crate::fault::Fault;
 
@@ -29,7 +29,11 @@ type Pieces = [Option<Piece>; 2];
 impl Core<'_> {
     #[inline(always)]
     pub(crate) fn privilege(&self) -> Privilege {
-        Privilege::of_ring(self.state.cpl())
+        match (self.state.cpl(), self.state.flag(rflags::AC)) {
+            (3, _) => Privilege::User,
+            (_, true) => Privilege::UserAccess,
+            (_, false) => Privilege::Supervisor,
+        }
     }
 
     /// Reads a value of 1, 2, 4 or 8 bytes.
@@ -244,7 +248,6 @@ impl Core<'_> {
         let physical = translation.physical;
         let host = self.ram.host(physical);
         if let Some(host) = host
-            && translation.cache_reads
             && (self.state.dr7 & dr7::ENABLES == 0
                 || self.watchpoints_on(linear & !PAGE_MASK, PAGE_SIZE, Access::Write) == 0)
         {

@@ -25,15 +25,10 @@ pub(crate) enum Privilege {
     User,
     /// Code in rings 0 to 2.
     Supervisor,
+    /// The same, with RFLAGS.AC set to get past SMAP.
+    UserAccess,
     /// The processor itself, reading a descriptor table or building an interrupt frame.
     Implicit,
-}
-
-impl Privilege {
-    #[inline(always)]
-    pub fn of_ring(ring: u8) -> Self {
-        if ring == 3 { Self::User } else { Self::Supervisor }
-    }
 }
 
 /// How many bytes there are from `address` to the end of its page.

@@ -3,7 +3,7 @@
 use super::ram::HostPtr;
 use super::tlb::Source;
 use super::{Access, PAGE_MASK, PAGE_SHIFT, Privilege, is_canonical, left_in_page};
-use crate::bits::{cr0, cr4, efer, rflags};
+use crate::bits::{cr0, cr4, efer};
 use crate::fault::Fault;
 use crate::{Cpu, Exception};
 
@@ -46,9 +46,7 @@ struct Walk {
 pub(crate) struct Translation {
     pub physical: u64,
     pub source: Source,
-    /// The TLB may serve reads. Not so for user pages that SMAP opens only while AC is set.
-    pub cache_reads: bool,
-    /// The TLB may serve writes too: they are allowed, and the dirty bit is set.
+    /// The TLB may serve writes: they are allowed, and the dirty bit is set.
     pub cache_writes: bool,
 }
 
@@ -109,14 +107,12 @@ impl Cpu {
                 continue;
             }
             let dirty = access == Access::Write || walk.rights & DIRTY != 0;
-            let cached_as =
-                if privilege == Privilege::User { privilege } else { Privilege::Implicit };
             let global = walk.rights & GLOBAL != 0 && self.state.cr4 & cr4::PGE != 0;
             return Ok(Translation {
                 physical: walk.physical,
                 source: Source { linear, privilege, global, page_shift: walk.page_shift },
-                cache_reads: self.permits(walk.rights, Access::Read, cached_as),
-                cache_writes: dirty && self.permits(walk.rights, Access::Write, cached_as),
+
+                cache_writes: dirty && self.permits(walk.rights, Access::Write, privilege),
             });
         };
         let tells_fetches = self.state.efer & efer::NXE != 0 || self.state.cr4 & cr4::SMEP != 0;
@@ -140,7 +136,7 @@ impl Cpu {
             (Privilege::User, _) => user_page,
             _ if !user_page => true,
             (_, Access::Execute) => state.cr4 & cr4::SMEP == 0,
-            (Privilege::Supervisor, _) if state.flag(rflags::AC) => true,
+            (Privilege::UserAccess, _) => true,
             _ => state.cr4 & cr4::SMAP == 0,
         };
         let ignores_read_only = privilege != Privilege::User && state.cr0 & cr0::WP == 0;

@@ -9,6 +9,7 @@ use rustc_hash::FxHashSet;
 
 use super::ram::HostPtr;
 use super::{Access, PAGE_MASK, PAGE_SHIFT, PAGE_SIZE, Privilege};
+use crate::translate::Frame;
 
 /// Sixteen bits of the page number choose a slot. Only slots in use are ever resident or swept.
 const SLOTS: usize = 1 << 16;
@@ -23,6 +24,17 @@ pub(crate) struct Bank {
     pub execute_tag: [u64; SLOTS],
     /// Added to a linear address that hit, gives its key in the code cache.
     pub key_offset: [u64; SLOTS],
+}
+
+/// The privilege level that each bank serves.
+pub(crate) const BANKS: [Privilege; 3] =
+    [Privilege::Supervisor, Privilege::User, Privilege::UserAccess];
+
+/// One allocation, so that translated code reaches all of it from one register.
+#[repr(C)]
+pub(crate) struct Tables {
+    pub frame: Frame,
+    pub banks: [Bank; BANKS.len()],
 }
 
 impl Bank {
@@ -48,7 +60,11 @@ fn slot_of(address: u64) -> u16 {
 
 #[inline(always)]
 pub(crate) fn bank_of(privilege: Privilege) -> usize {
-    usize::from(privilege == Privilege::User)
+    match privilege {
+        Privilege::Supervisor | Privilege::Implicit => 0,
+        Privilege::User => 1,
+        Privilege::UserAccess => 2,
+    }
 }
 
 /// A translated page, as the TLB needs to know it.
@@ -62,7 +78,7 @@ pub(crate) struct Source {
 }
 
 pub(crate) struct Tlb {
-    banks: Box<[Bank; 2]>,
+    tables: Box<Tables>,
     /// The (bank, slot) of entries that a CR3 write drops, and of those that it keeps.
     local: Vec<(u8, u16)>,
     global: Vec<(u8, u16)>,
@@ -70,25 +86,30 @@ pub(crate) struct Tlb {
     /// The large pages with pieces in the tables, as (shift, number): INVLPG drops all pieces.
     large_pages: FxHashSet<(u32, u64)>,
     /// For each bank and page frame, the only slot that may map it for writing.
-    write_slot: [Vec<u16>; 2],
+    write_slot: [Vec<u16>; BANKS.len()],
 }
 
 impl Tlb {
     pub fn new(frames: usize) -> Self {
-        // SAFETY: the banks are arrays of integers, for which zero is a valid value.
-        let mut banks: Box<[Bank; 2]> = unsafe { Box::new_zeroed().assume_init() };
-        for bank in banks.iter_mut() {
+        // SAFETY: the tables hold only integers, for which zero is a valid value.
+        let mut tables: Box<Tables> = unsafe { Box::new_zeroed().assume_init() };
+        for bank in &mut tables.banks {
             bank.clear(0);
             bank.clear(1);
         }
         Self {
-            banks,
+            tables,
             local: Vec::new(),
             global: Vec::new(),
             executable: Vec::new(),
             large_pages: FxHashSet::default(),
-            write_slot: [vec![0; frames], vec![0; frames]],
+            write_slot: BANKS.map(|_| vec![0; frames]),
         }
+    }
+
+    #[inline(always)]
+    pub fn tables(&mut self) -> &mut Tables {
+        &mut self.tables
     }
 
     /// Where `length` bytes at `linear` lie, if they are in one cached page. `length` is 1 to 4096.
@@ -100,7 +121,7 @@ impl Tlb {
         access: Access,
         privilege: Privilege,
     ) -> Option<HostPtr> {
-        let bank = &self.banks[bank_of(privilege)];
+        let bank = &self.tables.banks[bank_of(privilege)];
         let slot =
             usize::from(slot_of(linear.wrapping_add((length as u64).wrapping_sub(1) & PAGE_MASK)));
         let tag = if access == Access::Write { bank.write_tag[slot] } else { bank.read_tag[slot] };
@@ -113,7 +134,7 @@ impl Tlb {
     /// The code cache's key for the instruction at `linear`, if its page is cached.
     #[inline(always)]
     pub fn code_key(&self, linear: u64, privilege: Privilege) -> Option<u64> {
-        let bank = &self.banks[bank_of(privilege)];
+        let bank = &self.tables.banks[bank_of(privilege)];
         let slot = usize::from(slot_of(linear));
         (linear.wrapping_add(bank.execute_tag[slot]) < PAGE_SIZE)
             .then(|| linear.wrapping_add(bank.key_offset[slot]))
@@ -128,7 +149,7 @@ impl Tlb {
             self.write_protect_in(index, frame, host_page);
             self.write_slot[index][frame as usize] = slot;
         }
-        let (bank, at) = (&mut self.banks[index], usize::from(slot));
+        let (bank, at) = (&mut self.tables.banks[index], usize::from(slot));
         bank.read_tag[at] = page.wrapping_neg();
         bank.write_tag[at] = if writable { page.wrapping_neg() } else { empty_tag(slot) };
         bank.host_offset[at] = host_page.wrapping_sub(page);
@@ -142,8 +163,8 @@ impl Tlb {
         let (index, slot) = self.track(source);
         self.executable.push((index as u8, slot));
         let page = source.linear & !PAGE_MASK;
-        self.banks[index].execute_tag[usize::from(slot)] = page.wrapping_neg();
-        self.banks[index].key_offset[usize::from(slot)] = page_key.wrapping_sub(page);
+        self.tables.banks[index].execute_tag[usize::from(slot)] = page.wrapping_neg();
+        self.tables.banks[index].key_offset[usize::from(slot)] = page_key.wrapping_sub(page);
     }
 
     /// Remembers an entry that is about to be made, for the flushes.
@@ -161,12 +182,13 @@ impl Tlb {
 
     /// Sends later writes to page frame `frame`, which lies at `host`, down the slow path.
     pub fn write_protect(&mut self, frame: u64, host: HostPtr) {
-        (0..2).for_each(|index| self.write_protect_in(index, frame, host.address() & !PAGE_MASK));
+        (0..BANKS.len())
+            .for_each(|index| self.write_protect_in(index, frame, host.address() & !PAGE_MASK));
     }
 
     fn write_protect_in(&mut self, index: usize, frame: u64, host_page: u64) {
         let slot = self.write_slot[index][frame as usize];
-        let (bank, at) = (&mut self.banks[index], usize::from(slot));
+        let (bank, at) = (&mut self.tables.banks[index], usize::from(slot));
         if bank.host_offset[at].wrapping_sub(bank.write_tag[at]) == host_page {
             bank.write_tag[at] = empty_tag(slot);
         }
@@ -184,7 +206,7 @@ impl Tlb {
             return self.flush_all();
         }
         let first = slot_of(linear >> shift << shift);
-        for bank in self.banks.iter_mut() {
+        for bank in self.tables.banks.iter_mut() {
             (0..1 << (shift - PAGE_SHIFT)).for_each(|piece| bank.clear(first + piece));
         }
     }
@@ -192,7 +214,7 @@ impl Tlb {
     /// Drops what a write to CR3 drops.
     pub fn flush_local(&mut self) {
         for (index, slot) in self.local.drain(..) {
-            self.banks[usize::from(index)].clear(slot);
+            self.tables.banks[usize::from(index)].clear(slot);
         }
     }
 
@@ -206,7 +228,7 @@ impl Tlb {
     /// Drops the entries that lead to decoded code.
     pub fn flush_code(&mut self) {
         for (index, slot) in self.executable.drain(..) {
-            self.banks[usize::from(index)].execute_tag[usize::from(slot)] = empty_tag(slot);
+            self.tables.banks[usize::from(index)].execute_tag[usize::from(slot)] = empty_tag(slot);
         }
     }
 }

@@ -93,6 +93,11 @@ impl CodeWatch {
         watcher
     }
 
+    /// How many vCPUs there are.
+    pub fn watchers(&self) -> usize {
+        lock(&self.watchers).len()
+    }
+
     pub fn expect_unseen_writes(&self) {
         self.unseen_writes.store(true, SeqCst);
     }

@@ -2,7 +2,7 @@
 
 use crate::bits::rflags::{RF, TF};
 use crate::bits::{cr4, dr6, dr7};
-use crate::code::CodeCache;
+use crate::code::{Blocks, POLL_INTERVAL};
 use crate::cpu::Core;
 use crate::decode::Decoded;
 use crate::fault::Fault;
@@ -45,8 +45,9 @@ impl Cpu {
 
 impl Core<'_> {
     /// Runs a slice one instruction at a time, for a guest that has TF or a breakpoint set.
-    pub(crate) fn run_debugged(&mut self, code: &mut CodeCache) -> Outcome {
-        while self.tally.instructions < self.slice_end {
+    pub(crate) fn run_debugged(&mut self, blocks: &mut Blocks) -> Outcome {
+        let poll_at = self.tally.instructions + POLL_INTERVAL;
+        while self.tally.instructions < self.slice_end.min(poll_at) {
             let hits = self.watchpoints_on(self.state.linear_rip(), 1, Access::Execute);
             if hits != 0 && !self.state.flag(RF) {
                 self.set_debug_status(hits);
@@ -54,8 +55,8 @@ impl Core<'_> {
             }
             let stepping = self.state.flag(TF);
             self.state.rflags &= !RF;
-            let block = code.block(self)?;
-            let instruction = &code.instructions(block)[0];
+            let key = blocks.key(self)?;
+            let instruction = blocks.instruction(self, key)?;
             let taken_before = self.tally.taken_branches;
             let outcome = self.execute(instruction);
             let causes = std::mem::take(&mut self.watchpoint_hits);

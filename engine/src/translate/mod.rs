@@ -1,0 +1,169 @@
+//! The translator: hot 64-bit guest code becomes host code with the same effects.
+//!
+//! Host and guest share an instruction set, so most instructions are copied, with their registers
+//! renamed and their memory operands sent through the TLB. Whatever is rare or might fault leaves
+//! by a *site*, where the interpreter runs that one instruction on exact state. So faults have
+//! one implementation, and counts and branch records are the interpreter's own.
+//!
+//! Translations are keyed like decoded blocks, and hold no linear address. They jump straight to
+//! one another only within a page, so none needs unlinking when another page changes.
+
+mod assembler;
+mod builder;
+mod copy;
+mod frame;
+mod memory;
+mod runtime;
+mod select;
+mod session;
+mod special;
+
+use rustc_hash::FxHashMap;
+
+use self::builder::{Builder, Scratch};
+pub(crate) use self::frame::Frame;
+use self::frame::JumpTarget;
+use crate::Cpu;
+use crate::code::{Blocks, Key};
+use crate::code_memory::CodeMemory;
+use crate::memory::tlb::Tables;
+
+/// The most guest instructions in one translation.
+pub(crate) const LONGEST_TRANSLATION: u8 = 64;
+/// More than the host code that any one translation needs.
+const LARGEST_CODE: usize = 32 * 1024;
+
+/// The host code of all of a VM's vCPUs together, and the least that each gets.
+const CODE_BUDGET: usize = 32 << 20;
+const SMALLEST_SHARE: usize = 4 << 20;
+
+/// When the engine translates a block of guest code, and stops interpreting it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Translation {
+    /// Never.
+    Off,
+    /// Once it has run often enough to repay the cost.
+    #[default]
+    WhenHot,
+    /// Before it first runs. This is for testing the translator.
+    Always,
+}
+
+impl Translation {
+    /// Whether this host can run translated code. It takes BMI2 and AVX, among others.
+    pub fn is_available() -> bool {
+        runtime::host_is_suitable()
+    }
+}
+
+/// What happens when translated code leaves by a site.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Action {
+    /// The interpreter runs the instruction, and the translation resumes after it.
+    Interpret,
+    /// The session ends, and the interpreter runs the instruction.
+    InterpretLast,
+    /// The vector registers are loaded, if the guest may use them, and the check is made again.
+    LoadVectors,
+    /// The translation was made from a page that is no longer mapped after its own.
+    Forget,
+    /// A jump within the page ran out of budget, or has yet to be pointed at its target.
+    Link,
+}
+
+/// A way out of translated code.
+#[derive(Clone, Copy)]
+struct Site {
+    /// The guest instruction to run next.
+    key: Key,
+    /// In the code memory: where to resume, or for a link, its jump's displacement.
+    resume: u32,
+    /// What has run in this translation and is not in the counts yet.
+    instructions: u8,
+    not_taken: u8,
+    action: Action,
+}
+
+/// The place of a translation in the code memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Entry(u32);
+
+/// One vCPU's translations.
+pub(crate) struct Translator {
+    memory: CodeMemory,
+    entries: FxHashMap<Key, u32>,
+    sites: Vec<Site>,
+
+    /// Taken out while a translation is built.
+    scratch: Option<Box<Scratch>>,
+}
+
+impl Translator {
+    /// Returns `None` if the host lacks the instructions or refuses executable memory.
+    pub fn new(cpu: &mut Cpu) -> Option<Self> {
+        if !runtime::host_is_suitable() {
+            return None;
+        }
+        let share = (CODE_BUDGET / cpu.ram.watch.watchers()).max(SMALLEST_SHARE);
+        let memory = CodeMemory::new(share.next_multiple_of(1 << 20)).ok()?;
+        runtime::install(cpu.tlb.tables());
+
+        Some(Self { memory, entries: FxHashMap::default(), sites: Vec::new(), scratch: None })
+    }
+
+    /// The translation that starts at `key`, which dispatchers can find from now on.
+    #[inline]
+    pub fn find(&self, tables: &mut Tables, key: Key) -> Option<Entry> {
+        let entry = *self.entries.get(&key)?;
+        let code = self.memory.address(entry as usize);
+        tables.frame.jump_cache.insert(JumpTarget { key: key.0, code });
+        Some(Entry(entry))
+    }
+
+    /// Drops every translation.
+    pub fn clear(&mut self, tables: &mut Tables) {
+        self.entries.drain().for_each(|(key, _)| tables.frame.jump_cache.remove(key.0));
+        self.sites.clear();
+        self.memory.clear();
+    }
+
+    fn forget(&mut self, tables: &mut Tables, key: Key) {
+        self.entries.remove(&key);
+        tables.frame.jump_cache.remove(key.0);
+    }
+
+    /// Translates the decoded block at `key`, and those after it that have been fallen into.
+    pub fn translate(&mut self, cpu: &mut Cpu, blocks: &Blocks, key: Key) -> Option<Entry> {
+        let mut block = blocks.get(key)?;
+        let tables = cpu.tlb.tables();
+        if self.memory.room() < LARGEST_CODE {
+            self.clear(tables);
+        }
+        let mut scratch = self.scratch.take().unwrap_or_default();
+        let mut builder = Builder::new(self, &mut scratch, &cpu.host_fpu, key);
+        if let Some(next_page) = block.continued_in {
+            builder.begin_straddling(next_page);
+        }
+        while blocks.instructions(block).iter().all(|decoded| builder.add(decoded)) {
+            match blocks.get(builder.at.key) {
+                Some(next) if next.continued_in.is_none() => block = next,
+                _ => {
+                    builder.go_to(builder.at.key.offset() as i64);
+                    break;
+                }
+            }
+        }
+        builder.finish();
+        if self.memory.append(&scratch.code.code).is_none() {
+            self.clear(tables);
+        }
+        self.scratch = Some(scratch);
+        self.find(tables, key)
+    }
+
+    /// Points the jump of a link's site at `entry`.
+    fn link(&mut self, site: Site, entry: Entry) {
+        let distance = entry.0.wrapping_sub(site.resume + 4);
+        self.memory.patch(site.resume as usize, &distance.to_le_bytes());
+    }
+}

@@ -1,0 +1,213 @@
+//! A stretch of translated execution, from entering it to accounting for what it did.
+
+use vpmu::{Branch, BranchKind};
+
+use super::frame::Counts;
+use super::{Action, Entry, LONGEST_TRANSLATION, Site, Translator, runtime};
+use crate::bits::gpr::RSP;
+use crate::code::Blocks;
+use crate::cpu::Core;
+use crate::fault::Fault;
+use crate::fpu;
+use crate::interpret::Outcome;
+use crate::memory::{PAGE_MASK, Privilege, is_canonical};
+
+/// The most instructions in a session. It bounds the branch log and the wait for an interrupt.
+const LONGEST_SESSION: u64 = 32 * 1024;
+
+/// How a session ended. RIP is set in each case.
+enum End {
+    /// Between two blocks.
+    Boundary,
+    /// At a site, whose instruction has yet to run.
+    Before(Site),
+    /// At a site, whose instruction the interpreter has tried.
+    After(Site, Outcome),
+    /// With a logged branch to an address that is not canonical.
+    WildBranch,
+}
+
+impl Translator {
+    /// Runs translated code from `entry`, which is RIP's. The slice must have room for the
+    /// longest translation.
+    pub fn run(&mut self, core: &mut Core, blocks: &mut Blocks, entry: Entry) -> Outcome {
+        let room = (core.slice_end - core.tally.instructions).min(LONGEST_SESSION);
+        let start = Counts::start(room - u64::from(LONGEST_TRANSLATION));
+        core.tlb.tables().frame.counts = start.0;
+        // Kernels seldom use the vector registers, so theirs are loaded on demand.
+        core.offer_vectors(core.privilege() == Privilege::User);
+
+        let end = self.run_to_end(core, blocks, entry);
+
+        let counts = Counts(core.tlb.tables().frame.counts);
+        core.tally.instructions += counts.instructions_since(start);
+        core.count_not_taken(counts.not_taken());
+        if let End::WildBranch = end {
+            core.retire_log(counts.taken() - 1);
+            return core.undo_branch(counts.taken());
+        }
+        core.retire_log(counts.taken());
+        if let End::Before(site) | End::After(site, _) = end {
+            core.tally.instructions += u64::from(site.instructions);
+            core.count_not_taken(site.not_taken.into());
+        }
+        match end {
+            End::Before(_) => {
+                let key = blocks.key(core)?;
+                let decoded = blocks.instruction(core, key)?;
+                core.execute(decoded)
+            }
+            End::After(_, outcome) => outcome.map(|()| core.tally.instructions += 1),
+            End::Boundary | End::WildBranch => Ok(()),
+        }
+    }
+
+    fn run_to_end(&mut self, core: &mut Core, blocks: &mut Blocks, entry: Entry) -> End {
+        let mut resume = entry.0;
+        loop {
+            let cpu = &mut *core.cpu;
+            let tables = cpu.tlb.tables();
+            tables.frame.load(&cpu.state);
+            tables.frame.page = cpu.state.rip & !PAGE_MASK;
+            tables.frame.quiet = u64::from(!cpu.interrupt_waiting);
+            let site =
+                runtime::run(tables, &mut cpu.state.fpu, self.memory.address(resume as usize));
+            tables.frame.store(&mut cpu.state);
+
+            let next = if site == runtime::NO_SITE {
+                cpu.state.rip = tables.frame.target;
+                self.after_dispatch(core, blocks)
+            } else {
+                let site = self.sites[site as usize];
+                cpu.state.rip = tables.frame.page + site.key.offset() as u64;
+                self.at_site(core, blocks, site)
+            };
+            match next {
+                Ok(address) => resume = address,
+                Err(end) => return end,
+            }
+        }
+    }
+
+    /// Looks for what a dispatcher did not find.
+    fn after_dispatch(&mut self, core: &mut Core, blocks: &mut Blocks) -> Result<u32, End> {
+        let (rip, frame) = (core.state.rip, &core.cpu.tlb.tables().frame);
+        let counts = Counts(frame.counts);
+        if !is_canonical(rip) {
+            // Only an indirect branch faults itself. Any other leaves it to the fetch.
+            let last = frame.log[counts.taken()];
+            let indirect = matches!(
+                last.kind(),
+                Some(BranchKind::IndirectJump | BranchKind::IndirectCall | BranchKind::Return)
+            );
+            let wild = counts.taken() != 0 && indirect && frame.log_targets[counts.taken()] == rip;
+            return Err(if wild { End::WildBranch } else { End::Boundary });
+        }
+        if !counts.has_budget() {
+            return Err(End::Boundary);
+        }
+        // If the fetch faults, it will again once the session has been accounted for.
+        let key = blocks.key(core).map_err(|_| End::Boundary)?;
+        self.find(core.tlb.tables(), key).map(|entry| entry.0).ok_or(End::Boundary)
+    }
+
+    /// Does what `site` is for. Returns where to resume, or how the session ends.
+    fn at_site(&mut self, core: &mut Core, blocks: &mut Blocks, site: Site) -> Result<u32, End> {
+        match site.action {
+            Action::Link if Counts(core.tlb.tables().frame.counts).has_budget() => {
+                let entry = Entry(*self.entries.get(&site.key).ok_or(End::Boundary)?);
+                self.link(site, entry);
+                Ok(entry.0)
+            }
+            Action::Link => Err(End::Boundary),
+            Action::LoadVectors if core.offer_vectors(true) => Ok(site.resume),
+            Action::LoadVectors | Action::InterpretLast => Err(End::Before(site)),
+            Action::Forget => {
+                self.forget(core.tlb.tables(), site.key);
+                Err(End::Before(site))
+            }
+            Action::Interpret => core.interpret_at_site(blocks, site),
+        }
+    }
+}
+
+impl Core<'_> {
+    /// Lets translated code use the vector registers if `wanted` and the guest's state allows.
+    /// Returns whether that changed anything.
+    fn offer_vectors(&mut self, wanted: bool) -> bool {
+        let allowed = if wanted { fpu::copies_allowed(&self.state) } else { [false; 2] };
+        let frame = &mut self.tlb.tables().frame;
+        let before = [frame.sse, frame.avx];
+        [frame.sse, frame.avx] = allowed.map(u64::from);
+        before != [frame.sse, frame.avx]
+    }
+
+    fn interpret_at_site(&mut self, blocks: &mut Blocks, site: Site) -> Result<u32, End> {
+        let decoded = blocks.instruction(self, site.key).map_err(|_| End::Before(site))?;
+        let outcome = self.attempt(decoded);
+        let vectors_loaded = self.tlb.tables().frame.sse != 0;
+        let undisturbed = outcome.is_ok()
+            && self.slice_end != 0
+            && self.privilege() == site.key.privilege()
+            && !(decoded.fpu.is_some() && self.offer_vectors(vectors_loaded));
+        if !undisturbed {
+            return Err(End::After(site, outcome));
+        }
+        // The translation finds its page from RIP, which may have just left it.
+        self.state.rip = self.state.rip.wrapping_sub(decoded.length.into());
+        Ok(site.resume)
+    }
+
+    fn count_not_taken(&mut self, count: u64) {
+        self.tally.branches += count;
+        self.tally.conditional_branches += count;
+    }
+
+    /// Counts the first `length` branches of the log, and records those that can still matter.
+    fn retire_log(&mut self, length: usize) {
+        let cpu = &mut *self.cpu;
+        let (frame, pmu, tally) = (&cpu.tlb.tables().frame, &mut cpu.pmu, &mut cpu.tally);
+        let (log, targets) = (&frame.log[1..=length], &frame.log_targets[1..=length]);
+        tally.branches += length as u64;
+        tally.taken_branches += length as u64;
+        if tally.counts_branches {
+            tally.conditional_branches += log.iter().filter(|b| b.is_conditional()).count() as u64;
+        }
+        if !tally.recording {
+            return;
+        }
+        let ring = tally.ring;
+        // Unless returns take records off again, only the last stackful stays.
+        let mut first = 0;
+        if !pmu.call_stack_mode() {
+            let recorded = |&n: &usize| log[n].kind().is_some_and(|kind| pmu.records(ring, kind));
+            first = (0..length).rev().filter(recorded).nth(pmu.lbr_depth()).unwrap_or(0);
+        }
+        for (branch, &target) in log[first..].iter().zip(&targets[first..]) {
+            if let Some(kind) = branch.kind() {
+                let to = branch.near_target().unwrap_or(target);
+                pmu.record(&Branch {
+                    from: branch.from(),
+                    to,
+                    kind,
+                    from_ring: ring,
+                    to_ring: ring,
+                });
+            }
+        }
+    }
+
+    /// Takes back the branch at `index` in the log, and raises the #GP that it should have.
+    fn undo_branch(&mut self, index: usize) -> Outcome {
+        let branch = self.tlb.tables().frame.log[index];
+        let moved = match branch.kind() {
+            Some(BranchKind::Return) => 8,
+            Some(BranchKind::IndirectCall) => -8,
+            _ => 0,
+        };
+        self.state.gpr[RSP] = self.state.gpr[RSP].wrapping_sub_signed(moved);
+        self.state.rip = branch.from();
+        self.tally.instructions -= 1;
+        Err(Fault::GP)
+    }
+}
