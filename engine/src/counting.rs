@@ -15,7 +15,7 @@ pub(crate) struct Tally {
     settled: Events,
     /// The ring in which the slice began. An instruction that changes ring counts in the old one.
     pub ring: Ring,
-    /// Whether the LBRs are on in this slice.
+    /// Whether the LBRs or the tap are on in this slice.
     pub recording: bool,
     /// Whether a counter may be counting branches in this slice.
     pub counts_branches: bool,
@@ -62,7 +62,7 @@ impl Core<'_> {
     /// No instruction causes an event twice, so the nearest overflow of any event is a bound.
     pub(crate) fn begin_counting(&mut self) -> u64 {
         self.tally.ring = self.state.ring();
-        self.tally.recording = self.pmu.is_recording();
+        self.tally.recording = self.pmu.is_recording() || self.tap.is_open();
         self.tally.counts_branches = !self.pmu.counts_only_cycles();
         let room = self.pmu.headroom(self.tally.ring);
         let cycles = room.cycles.min(room.reference_cycles).min(room.instructions);
@@ -88,7 +88,7 @@ impl Core<'_> {
         if self.tally.recording {
             let (from, to) = (self.state.linear(seg::CS, from), self.state.linear_rip());
             let ring = self.tally.ring;
-            self.pmu.record(&Branch { from, to, kind, from_ring: ring, to_ring: ring });
+            self.record(Branch { from, to, kind, from_ring: ring, to_ring: ring });
         }
     }
 
@@ -101,6 +101,14 @@ impl Core<'_> {
     /// Records a far transfer that has just been made, from linear address `from` in `from_ring`.
     pub(crate) fn record_far_transfer(&mut self, from: u64, from_ring: Ring) {
         let (to, to_ring) = (self.state.linear_rip(), self.state.ring());
-        self.pmu.record(&Branch { from, to, kind: BranchKind::Other, from_ring, to_ring });
+        self.record(Branch { from, to, kind: BranchKind::Other, from_ring, to_ring });
+    }
+
+    #[inline]
+    fn record(&mut self, branch: Branch) {
+        self.pmu.record(&branch);
+        if self.tap.is_open() {
+            self.tap_branch(branch);
+        }
     }
 }

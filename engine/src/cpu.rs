@@ -11,7 +11,7 @@ use crate::code::CodeCache;
 use crate::counting::Tally;
 use crate::memory::tlb::Tlb;
 use crate::memory::watch::Watcher;
-use crate::{CpuState, Exception, Handover, Platform, Ram, Translation, fpu};
+use crate::{BranchTap, CpuState, Exception, Handover, Platform, Ram, Translation, fpu};
 
 /// One vCPU. Its state rests here under either executor; [`run`](Self::run) executes it.
 pub struct Cpu {
@@ -25,6 +25,8 @@ pub struct Cpu {
     pub handover: Handover,
     /// When code is translated. It makes no difference that the guest can count.
     pub translation: Translation,
+    /// The host's own record of branches.
+    pub tap: BranchTap,
     pub(crate) cpuid: Arc<CpuidTable>,
     pub(crate) apic_id: u32,
     pub(crate) ram: Arc<Ram>,
@@ -57,6 +59,7 @@ impl Cpu {
             pending_exception: None,
             translation: Translation::default(),
             handover: Handover::default(),
+            tap: BranchTap::default(),
             host_fpu: fpu::Host::new(&cpuid),
             cpuid,
             apic_id,

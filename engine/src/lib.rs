@@ -18,6 +18,7 @@ mod platform;
 mod run;
 mod state;
 mod system;
+mod tap;
 mod translate;
 
 pub use cpu::Cpu;
@@ -27,4 +28,5 @@ pub use platform::{Pending, Platform};
 pub use run::{Exit, InstructionBytes};
 pub use state::{CpuState, DescriptorTable, FpuState, Segment};
 pub use system::handover::{Handover, RdpmcTrap};
+pub use tap::BranchTap;
 pub use translate::Translation;

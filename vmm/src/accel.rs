@@ -43,6 +43,28 @@ pub trait Executor {
         platform: &mut VcpuPlatform,
         stats: &mut Stats,
     ) -> Result<Exit>;
+
+    /// Runs a slice or more in the engine, of at most `budget` instructions in all.
+    fn step(
+        &mut self,
+        cpu: &mut Cpu,
+        platform: &mut VcpuPlatform,
+        budget: u64,
+        stats: &mut Stats,
+    ) -> Exit {
+        let (start, mut has_run) = (host_tsc(), false);
+        let exit = cpu.run_until(platform, budget, &mut |_| {
+            has_run = true;
+            true
+        });
+        stats.engine_ticks += host_tsc().saturating_sub(start);
+        if has_run { Exit::Budget } else { exit }
+    }
+
+    /// If the last run ended in native execution: what it cost to stop that and will to resume it.
+    fn native_interruption(&self) -> Option<Duration> {
+        None
+    }
 }
 
 /// Picks the accelerator for this machine and guest. Under `auto`, it also says which and why.
@@ -141,7 +163,7 @@ impl Accelerator {
             shortest_stretch: (shortest * ticks_per_second as f64) as u64,
             emulates_ring_0: self.lacks_hardware_support(),
         };
-        Ok(Box::new(Handover::new(native, cpu, settings)))
+        Ok(Box::new(Handover::new(native, cpu, settings, round_trip)))
     }
 }
 

@@ -79,6 +79,18 @@ pub struct Stats {
     pub switch_ticks: u64,
 }
 
+impl Stats {
+    /// Brings one vCPU's figures up to what its core and PMU have counted themselves.
+    pub fn read_core(&mut self, cpu: &engine::Cpu) {
+        let (counts, pmu) = (&mut self.counts, cpu.pmu.statistics());
+        counts.pmis = pmu.pmis;
+        counts.guest_xsaves = pmu.xsaves;
+        counts.guest_xrstors = pmu.xrstors;
+        counts.stray_rdpmcs = cpu.handover.stray_rdpmcs;
+        counts.engine_instructions = cpu.instructions();
+    }
+}
+
 impl AddAssign for Stats {
     fn add_assign(&mut self, other: Self) {
         self.exits += other.exits;

@@ -48,7 +48,8 @@ impl CodeCache {
     /// Runs a slice.
     pub fn run(&mut self, core: &mut Core) -> Outcome {
         let poll_at = core.tally.instructions + POLL_INTERVAL;
-        let translatable = core.state.is_64_bit() && matches!(core.state.cpl(), 0 | 3);
+        let translatable =
+            core.state.is_64_bit() && matches!(core.state.cpl(), 0 | 3) && !core.tap.is_open();
         let hot = match core.translation {
             Translation::WhenHot if translatable => Some(HOT),
             Translation::Always if translatable => Some(0),

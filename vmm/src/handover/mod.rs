@@ -4,6 +4,8 @@
 mod policy;
 mod stand_in;
 
+use std::time::Duration;
+
 use anyhow::Result;
 use engine::{Cpu, Exit, Platform, RdpmcTrap};
 use vpmu::{LbrStack, Ring};
@@ -79,10 +81,19 @@ pub struct Handover {
     engine_is_stale: bool,
     /// A burst has begun, and its PMI has not been raised.
     burst_at_pmis: Option<u64>,
+    /// The cost of an exit.
+    round_trip: Duration,
+    /// The ticks that the last switch to native execution and back took.
+    last_switch: u64,
 }
 
 impl Handover {
-    pub fn new(native: Box<dyn NativeExecutor>, cpu: &mut Cpu, settings: Settings) -> Self {
+    pub fn new(
+        native: Box<dyn NativeExecutor>,
+        cpu: &mut Cpu,
+        settings: Settings,
+        round_trip: Duration,
+    ) -> Self {
         Self {
             native,
             policy: Policy::new(settings),
@@ -93,6 +104,8 @@ impl Handover {
             last_pmu_access: (0, None),
             engine_is_stale: false,
             burst_at_pmis: None,
+            round_trip,
+            last_switch: 0,
         }
     }
 
@@ -109,7 +122,7 @@ impl Handover {
             cpu.flush_tlb();
             cpu.distrust_code();
         }
-        let mut is_done = false;
+        let (mut is_done, was_tapping) = (false, cpu.tap.is_open());
         let exit = cpu.run_until(platform, budget, &mut |cpu| {
             is_done = !matches!(self.policy.next(view(cpu)), Next::Engine(_));
             if !self.policy.is_bursting()
@@ -118,6 +131,7 @@ impl Handover {
                 let is_short = cpu.pmu.statistics().pmis != pmis && !cpu.pmu.lbr().is_full();
                 stats.counts.short_stacks += u64::from(is_short);
             }
+            is_done |= was_tapping && !cpu.tap.is_open();
             is_done
         });
         stats.engine_ticks += host_tsc().saturating_sub(start);
@@ -176,12 +190,21 @@ impl Handover {
         }
         stats.counts.vcpu_switches += 2;
         stats.native_ticks += stopped.saturating_sub(loaded);
-        stats.switch_ticks += loaded.saturating_sub(start) + host_tsc().saturating_sub(stopped);
+        self.last_switch = loaded.saturating_sub(start) + host_tsc().saturating_sub(stopped);
+        stats.switch_ticks += self.last_switch;
         Ok(match exit {
             NativeExit::Stopped => Some(Exit::Stopped),
             NativeExit::TripleFault => Some(Exit::TripleFault),
             _ => None,
         })
+    }
+
+    fn end_burst(&mut self, cpu: &mut Cpu, platform: &mut VcpuPlatform) -> Option<Exit> {
+        self.burst_at_pmis = None;
+        if self.policy.end_burst(&mut cpu.pmu) {
+            platform.performance_interrupt();
+        }
+        None
     }
 
     /// Counts a native stretch, and says whether that raised the PMI.
@@ -226,13 +249,8 @@ impl Executor for Handover {
         loop {
             let exit = match self.policy.next(view(cpu)) {
                 Next::Engine(budget) => self.run_engine(cpu, platform, budget, stats),
-                Next::EndBurst => {
-                    self.burst_at_pmis = None;
-                    if self.policy.end_burst(&mut cpu.pmu) {
-                        platform.performance_interrupt();
-                    }
-                    None
-                }
+                Next::EndBurst => self.end_burst(cpu, platform),
+                Next::Native if platform.poll().stop => Some(Exit::Stopped),
                 Next::Native if cpu.pending_exception.is_some() => {
                     self.run_engine(cpu, platform, 1, stats)
                 }
@@ -248,6 +266,26 @@ impl Executor for Handover {
                 return Ok(exit);
             }
         }
+    }
+
+    fn step(
+        &mut self,
+        cpu: &mut Cpu,
+        platform: &mut VcpuPlatform,
+        budget: u64,
+        stats: &mut Stats,
+    ) -> Exit {
+        let exit = match self.policy.next(view(cpu)) {
+            Next::Engine(wanted) => self.run_engine(cpu, platform, budget.min(wanted), stats),
+            Next::EndBurst => self.end_burst(cpu, platform),
+            Next::Native => self.run_engine(cpu, platform, budget, stats),
+        };
+        exit.unwrap_or(Exit::Budget)
+    }
+
+    fn native_interruption(&self) -> Option<Duration> {
+        let switch = self.last_switch as f64 / self.ticks_per_second as f64;
+        self.engine_is_stale.then(|| self.round_trip + Duration::from_secs_f64(switch))
     }
 }
 

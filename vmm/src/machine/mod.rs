@@ -37,7 +37,7 @@ use crate::ending::Ending;
 use crate::host::console::Spool;
 use crate::host::terminal::Keyboard;
 use crate::stats::StatsOutput;
-use crate::vcpu::{Doorbell, Msrs, Vcpu, VcpuPlatform, spawn_pool};
+use crate::vcpu::{Doorbell, Msrs, Probe, Probes, Recaller, Vcpu, VcpuPlatform, spawn_pool};
 
 /// The host's end of the serial port.
 pub struct Console {
@@ -61,6 +61,8 @@ pub struct Machine {
     spool: Spool,
     timeout: Option<Duration>,
     signal_handler: Option<SignalHandler>,
+    /// Each vCPU's probes.
+    probes: Vec<Vec<Box<dyn Probe>>>,
 }
 
 impl Machine {
@@ -118,6 +120,7 @@ impl Machine {
             spool,
             timeout: config.timeout,
             signal_handler: None,
+            probes: (0..config.cpus).map(|_| Vec::new()).collect(),
         })
     }
 
@@ -144,6 +147,20 @@ impl Machine {
     /// Plugs `device` into the next PCI slot, and returns the slot's number.
     pub fn add_pci_device(&mut self, device: SharedPciDevice) -> Result<u8> {
         Ok(self.board.pci.add(device)?)
+    }
+
+    /// Gives each vCPU the probe that `make` returns for its number.
+    #[allow(dead_code)]
+    pub fn add_probe<P: Probe + 'static>(&mut self, mut make: impl FnMut(usize) -> P) {
+        for (index, probes) in self.probes.iter_mut().enumerate() {
+            probes.push(Box::new(make(index)));
+        }
+    }
+
+    /// A handle with which any thread can have a running vCPU attend to its probes.
+    #[allow(dead_code)]
+    pub fn recaller(&self) -> Recaller {
+        Recaller(self.board.doorbells.clone())
     }
 
     /// Offers `handler` each signal that would end the run. It returns true to keep the run going.
@@ -207,11 +224,17 @@ impl Machine {
 
         let msrs = Msrs::new(self.model.pmu(), self.accelerator.arch_capabilities());
         let mut entry = Some(self.entry);
-        let vcpus = (0..board.doorbells.len()).map(|index| {
+        let vcpus = self.probes.into_iter().enumerate().map(|(index, probes)| {
             let pmu = Vpmu::new(self.model.pmu());
             let cpu = Cpu::new(ram.clone(), self.cpuid.clone(), pmu, index as u32);
             let platform = VcpuPlatform::new(board.clone(), index, msrs.clone());
-            Vcpu::new(cpu, self.cpuid.clone(), platform, entry.take())
+            Vcpu::new(
+                cpu,
+                self.cpuid.clone(),
+                platform,
+                entry.take(),
+                Probes::new(probes.into_iter()),
+            )
         });
         let vcpus = vcpus.collect();
         (board, vcpus)

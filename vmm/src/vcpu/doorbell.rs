@@ -10,6 +10,7 @@ use devices::lock;
 #[derive(Default)]
 pub struct Doorbell {
     is_rung: AtomicBool,
+    is_recalled: AtomicBool,
     is_asleep: Mutex<bool>,
     wake_up: Condvar,
     kick: OnceLock<Box<dyn Fn() + Send + Sync>>,
@@ -22,6 +23,24 @@ impl Doorbell {
             self.wake_up.notify_one();
         } else if let Some(kick) = self.kick.get() {
             kick();
+        }
+    }
+
+    /// Has the executor give the vCPU back, if it is running.
+    pub(super) fn recall(&self) {
+        self.is_recalled.store(true, Ordering::SeqCst);
+        if let Some(kick) = self.kick.get() {
+            kick();
+        }
+    }
+
+    pub(super) fn is_recalled(&self) -> bool {
+        self.is_recalled.load(Ordering::SeqCst)
+    }
+
+    pub(super) fn answer_recall(&self) {
+        if self.is_recalled() {
+            self.is_recalled.store(false, Ordering::SeqCst);
         }
     }
 

@@ -4,6 +4,7 @@ mod doorbell;
 mod msr;
 mod platform;
 mod pool;
+mod probe;
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -19,8 +20,10 @@ pub use doorbell::Doorbell;
 pub use msr::Msrs;
 pub use platform::VcpuPlatform;
 pub use pool::spawn_pool;
+#[allow(unused_imports)]
+pub use probe::{Probe, Probes, Recaller, Tick, thread_time};
 
-use crate::accel::Accelerator;
+use crate::accel::{Accelerator, Executor};
 use crate::ending::Ending;
 use crate::stats::Stats;
 
@@ -33,6 +36,8 @@ pub struct Vcpu {
     cpuid: Arc<CpuidTable>,
     platform: VcpuPlatform,
     awaits_startup: bool,
+    probes: Probes,
+    stats: Stats,
 }
 
 impl Vcpu {
@@ -42,33 +47,31 @@ impl Vcpu {
         cpuid: Arc<CpuidTable>,
         platform: VcpuPlatform,
         entry: Option<CpuState>,
+        probes: Probes,
     ) -> Self {
         let awaits_startup = entry.is_none();
         if let Some(entry) = entry {
             cpu.state = entry;
             cpu.flush_tlb();
         }
-        Self { cpu, cpuid, platform, awaits_startup }
+        Self { cpu, cpuid, platform, awaits_startup, probes, stats: Stats::default() }
     }
 
     /// Runs the vCPU on a thread of its own until the machine stops.
     pub fn spawn(mut self, accelerator: Arc<Accelerator>) -> Result<JoinHandle<Stats>> {
         spawn_thread(format!("vcpu{}", self.platform.index()), move || {
-            let mut stats = Stats::default();
-            if let Err(error) = self.run(&accelerator, &mut stats) {
+            if let Err(error) = self.run(&accelerator) {
                 self.platform.board().stopper.stop(Ending::Failure(error));
             }
-            self.add_totals(&mut stats);
-            stats
+            self.finish()
         })
     }
 
-    fn run(&mut self, accelerator: &Accelerator, stats: &mut Stats) -> Result<()> {
+    fn run(&mut self, accelerator: &Accelerator) -> Result<()> {
         let mut executor = accelerator.executor(&mut self.cpu, &self.cpuid, &self.platform)?;
         while !self.platform.board().stopper.is_stopped() {
             if self.has_work() {
-                let exit = executor.run(&mut self.cpu, &mut self.platform, stats)?;
-                self.handle_exit(exit)?;
+                self.run_once(executor.as_mut())?;
             } else if !self.platform.board().stopper.is_stopped() {
                 // Asked again, since the ring for it may have been answered above.
                 self.sleep();
@@ -77,16 +80,17 @@ impl Vcpu {
         Ok(())
     }
 
-    /// Adds what the core and its PMU have counted themselves. Call it once, at the end.
-    fn add_totals(&self, stats: &mut Stats) {
-        let (counts, pmu) = (&mut stats.counts, self.cpu.pmu.statistics());
-        counts.pmis += pmu.pmis;
-        counts.guest_xsaves += pmu.xsaves;
-        counts.guest_xrstors += pmu.xrstors;
-        counts.stray_rdpmcs += self.cpu.handover.stray_rdpmcs;
-        counts.engine_instructions += self.cpu.instructions();
+    /// Runs the guest until the executor gives the vCPU back.
+    fn run_once(&mut self, executor: &mut dyn Executor) -> Result<()> {
+        let exit = self.probes.run(executor, &mut self.cpu, &mut self.platform, &mut self.stats)?;
+        self.handle_exit(exit)
+    }
+
+    fn finish(mut self) -> Stats {
         let index = self.platform.index();
         log::debug!("vCPU {index} ran {} instructions in the engine", self.cpu.instructions());
+        self.stats.read_core(&self.cpu);
+        self.stats
     }
 
     fn has_work(&mut self) -> bool {

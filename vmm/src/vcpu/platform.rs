@@ -26,12 +26,14 @@ pub struct VcpuPlatform {
     /// What the APIC had pending when it was last locked. With this, a poll takes no lock.
     pending: Pending,
     timer_deadline: Option<u64>,
+    /// When the executor must give the vCPU back for a probe, by the machine's clock.
+    alarm: Option<u64>,
 }
 
 impl VcpuPlatform {
     pub fn new(board: Arc<Board>, index: usize, msrs: Msrs) -> Self {
         let pending = Pending::default();
-        Self { board, index, msrs, tsc_adjust: 0, pending, timer_deadline: None }
+        Self { board, index, msrs, tsc_adjust: 0, pending, timer_deadline: None, alarm: None }
     }
 
     /// The vCPU's number, which is also its APIC ID.
@@ -52,9 +54,21 @@ impl VcpuPlatform {
         self.board.clock.offset().wrapping_add(self.tsc_adjust)
     }
 
-    /// When the APIC timer needs a [`poll`](Platform::poll), by the machine's clock.
+    /// When the APIC timer or the alarm needs a [`poll`](Platform::poll), by the machine's clock.
     pub fn timer_deadline(&self) -> Option<u64> {
-        self.timer_deadline
+        self.timer_deadline.into_iter().chain(self.alarm).min()
+    }
+
+    /// Has every poll say "stop" once `delay` has passed.
+    pub(super) fn set_alarm(&mut self, delay: Option<Duration>) {
+        let clock = &self.board.clock;
+        let ticks = |delay: Duration| (delay.as_secs_f64() * 1e3 * f64::from(clock.khz())) as u64;
+        self.alarm = delay.map(|delay| clock.now().saturating_add(ticks(delay)));
+    }
+
+    /// Cancels the alarm, and says whether its time had come.
+    pub(super) fn take_alarm(&mut self) -> bool {
+        self.alarm.take().is_some_and(|alarm| self.board.clock.now() >= alarm)
     }
 
     /// How long until the APIC timer needs a [`poll`](Platform::poll).
@@ -96,7 +110,11 @@ impl Platform for VcpuPlatform {
         if self.doorbell().answer() || self.timer_deadline.is_some_and(is_due) {
             self.with_apic(|_, _| ());
         }
-        Pending { stop: self.pending.stop || self.board.stopper.is_stopped(), ..self.pending }
+        let stop = self.pending.stop
+            || self.board.stopper.is_stopped()
+            || self.doorbell().is_recalled()
+            || self.alarm.is_some_and(|alarm| self.board.clock.now() >= alarm);
+        Pending { stop, ..self.pending }
     }
 
     fn take_interrupt(&mut self) -> Option<u8> {

@@ -10,9 +10,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use devices::lock;
+use engine::{Cpu, Exit};
 use vpmu::LbrStack;
 
-use super::{Vcpu, spawn_thread};
+use super::{Vcpu, VcpuPlatform, spawn_thread};
+use crate::accel::Executor;
 use crate::ending::Ending;
 use crate::lbr_switch::SavedLbrs;
 use crate::machine::{Stopper, host_tsc};
@@ -54,18 +56,16 @@ pub fn spawn_pool(vcpus: Vec<Vcpu>, size: u32) -> Vec<Result<JoinHandle<Stats>>>
 impl Pool {
     /// One thread's life. `live` is its LBR stack, which it lends to each vCPU in turn.
     fn serve(&self, mut live: LbrStack) -> Stats {
-        let mut stats = Stats::default();
         let mut next = self.wait_for_work();
         while let Some(mut member) = next {
             let Member { vcpu, lbrs } = &mut *member;
             let start = host_tsc();
-            lbrs.switch_in(&mut live, &mut vcpu.cpu.pmu, &mut stats.counts);
+            lbrs.switch_in(&mut live, &mut vcpu.cpu.pmu, &mut vcpu.stats.counts);
             let switched_in = host_tsc();
             next = self.run_until_relieved(vcpu);
-            let relieved = host_tsc();
+            let (relieved, stats) = (host_tsc(), &mut vcpu.stats);
             lbrs.switch_out(&mut live, &mut vcpu.cpu.pmu, &mut stats.counts);
             stats.counts.vcpu_switches += 1;
-            stats.engine_ticks += relieved.saturating_sub(switched_in);
             stats.switch_ticks +=
                 switched_in.saturating_sub(start) + host_tsc().saturating_sub(relieved);
 
@@ -74,20 +74,16 @@ impl Pool {
             next = next.or_else(|| self.wait_for_work());
         }
         self.changed.notify_all();
-        lock(&self.waiting).drain(..).for_each(|member| member.vcpu.add_totals(&mut stats));
+        let mut stats = Stats::default();
+        let members = std::mem::take(&mut *lock(&self.waiting));
+        members.into_iter().for_each(|member| stats += member.vcpu.finish());
         stats
     }
 
     /// Runs `vcpu` until it has no work, or another has, which is then returned.
     fn run_until_relieved(&self, vcpu: &mut Vcpu) -> Option<Box<Member>> {
-        // A millisecond.
-        let turn = u64::from(vcpu.platform.board().clock.khz());
         while !self.stopper.is_stopped() && vcpu.has_work() {
-            let (pauses, end) = (vcpu.cpu.handover.pauses, host_tsc() + turn);
-            let exit = vcpu.cpu.run_until(&mut vcpu.platform, u64::MAX, &mut |cpu| {
-                cpu.handover.pauses != pauses || host_tsc() >= end
-            });
-            if let Err(error) = vcpu.handle_exit(exit) {
+            if let Err(error) = vcpu.run_once(&mut Turn) {
                 self.stopper.stop(Ending::Failure(error));
             } else if let Some(next) = take_ready(&mut lock(&self.waiting)) {
                 return Some(next);
@@ -117,6 +113,26 @@ impl Pool {
     fn wake(&self) {
         drop(lock(&self.waiting));
         self.changed.notify_one();
+    }
+}
+
+/// The engine, for a millisecond or until a PAUSE.
+struct Turn;
+
+impl Executor for Turn {
+    fn run(
+        &mut self,
+        cpu: &mut Cpu,
+        platform: &mut VcpuPlatform,
+        stats: &mut Stats,
+    ) -> Result<Exit> {
+        let (pauses, start) = (cpu.handover.pauses, host_tsc());
+        let end = start + u64::from(platform.board().clock.khz());
+        let exit = cpu.run_until(platform, u64::MAX, &mut |cpu| {
+            cpu.handover.pauses != pauses || host_tsc() >= end
+        });
+        stats.engine_ticks += host_tsc().saturating_sub(start);
+        Ok(exit)
     }
 }
 

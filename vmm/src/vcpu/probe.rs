@@ -1,0 +1,207 @@
+//! Calls on a vCPU's own thread, every so much run time, under either executor.
+//!
+//! Run time is the CPU time that the host spends executing the vCPU. It stands still while the vCPU
+//! is halted or its thread is preempted, so a probe never wakes an idle vCPU.
+#![allow(dead_code)]
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use engine::{Cpu, Exit};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::{Doorbell, VcpuPlatform};
+use crate::accel::Executor;
+use crate::stats::Stats;
+
+/// The engine notices a deadline only between slices, and those end at system calls, interrupts
+/// and returns. Running on for a random count below this spreads samples over the code in between.
+const LONGEST_SKID: u64 = 8192;
+/// A run of branches is cut short after this many instructions.
+const LONGEST_RUN: u64 = 16_384;
+/// What a step that retires nothing counts as, so that a guest which only faults is still sampled.
+const UNRETIRED_COST: u64 = 64;
+/// A probe is due once all but this fraction of its interval has run. Every wait loses a little to
+/// the host, and making that up would cost a second exit.
+const SLACK: u32 = 8;
+
+/// Watches one vCPU. Every call is made on its thread, between two instructions.
+pub trait Probe: Send {
+    /// The run time from one sample to the next, or `None` while none are wanted. This is asked
+    /// whenever the vCPU is about to run; [`Recaller::recall`] has it asked at once.
+    fn interval(&mut self) -> Option<Duration>;
+
+    /// The interval has passed. Returns how many of the coming taken branches it wants to be shown.
+    fn sample(&mut self, cpu: &Cpu, tick: Tick) -> usize;
+
+    /// The run that [`sample`](Self::sample) asked for is in `cpu.tap`, and `cpu` is at its end.
+    /// It is short if the vCPU halted, or went a long way without a branch.
+    fn branches(&mut self, _cpu: &Cpu) {}
+
+    /// The executor has given the vCPU back: to halt, for a sample, or after a recall.
+    fn observe(&mut self, _cpu: &Cpu, _stats: &Stats) {}
+}
+
+/// The circumstances of a sample.
+#[derive(Clone, Copy, Debug)]
+pub struct Tick {
+    /// The run time since this probe's last sample, or since it began to want them.
+    pub elapsed: Duration,
+    /// What it cost to take the vCPU from its executor.
+    pub interruption: Duration,
+}
+
+/// Lets any thread have a vCPU's probes observe it and be asked for their intervals.
+#[derive(Clone)]
+pub struct Recaller(pub Arc<[Doorbell]>);
+
+impl Recaller {
+    /// Does not wait. A halted vCPU sleeps on: it was observed as it halted.
+    pub fn recall(&self, vcpu: usize) {
+        self.0[vcpu].recall();
+    }
+
+    pub fn recall_all(&self) {
+        (0..self.0.len()).for_each(|vcpu| self.recall(vcpu));
+    }
+}
+
+struct Slot {
+    probe: Box<dyn Probe>,
+    interval: Option<Duration>,
+    elapsed: Duration,
+    wants_branches: bool,
+}
+
+impl Slot {
+    fn is_due(&self) -> bool {
+        self.interval.is_some_and(|interval| self.elapsed >= interval - interval / SLACK)
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Phase {
+    Waiting,
+    /// A sample is due after this many more instructions.
+    Skidding(u64),
+    /// The tap is open, for at most this many more instructions.
+    Tapping(u64),
+}
+
+/// One vCPU's probes.
+pub struct Probes {
+    slots: Vec<Slot>,
+    phase: Phase,
+}
+
+impl Probes {
+    pub fn new(probes: impl Iterator<Item = Box<dyn Probe>>) -> Self {
+        let slot =
+            |probe| Slot { probe, interval: None, elapsed: Duration::ZERO, wants_branches: false };
+        Self { slots: probes.map(slot).collect(), phase: Phase::Waiting }
+    }
+
+    /// As [`Executor::run`], but it also returns when a probe has been served.
+    pub fn run(
+        &mut self,
+        executor: &mut dyn Executor,
+        cpu: &mut Cpu,
+        platform: &mut VcpuPlatform,
+        stats: &mut Stats,
+    ) -> Result<Exit> {
+        platform.doorbell().answer_recall();
+        let wait = self.until_next_sample();
+        let start = wait.map(|_| thread_time());
+        let exit = match &mut self.phase {
+            Phase::Waiting => {
+                platform.set_alarm(wait);
+                executor.run(cpu, platform, stats)?
+            }
+            Phase::Skidding(left) => step(left, executor, cpu, platform, stats, |_| true),
+            Phase::Tapping(left) => {
+                step(left, executor, cpu, platform, stats, |cpu| cpu.tap.is_open())
+            }
+        };
+        let has_rung = platform.take_alarm();
+        if let Some(start) = start {
+            let ran = thread_time().saturating_sub(start);
+            self.slots.iter_mut().for_each(|slot| slot.elapsed += ran);
+        }
+
+        match self.phase {
+            Phase::Waiting if has_rung && self.slots.iter().any(Slot::is_due) => {
+                match executor.native_interruption().filter(|_| exit == Exit::Stopped) {
+                    Some(cost) => self.sample(cpu, cost),
+                    None => self.phase = Phase::Skidding(fastrand::u64(1..LONGEST_SKID)),
+                }
+            }
+            Phase::Skidding(0) if !cpu.state.halted => self.sample(cpu, Duration::ZERO),
+            Phase::Skidding(0) => self.phase = Phase::Skidding(fastrand::u64(1..LONGEST_SKID)),
+            Phase::Tapping(left) if left == 0 || !cpu.tap.is_open() || cpu.state.halted => {
+                self.finish_run(cpu);
+            }
+            _ => {}
+        }
+        stats.read_core(cpu);
+        self.slots.iter_mut().for_each(|slot| slot.probe.observe(cpu, stats));
+        Ok(exit)
+    }
+
+    fn until_next_sample(&mut self) -> Option<Duration> {
+        let waits = self.slots.iter_mut().filter_map(|slot| {
+            let interval = slot.probe.interval();
+            if std::mem::replace(&mut slot.interval, interval).is_none() {
+                slot.elapsed = Duration::ZERO;
+            }
+            Some(interval?.saturating_sub(slot.elapsed))
+        });
+        waits.min()
+    }
+
+    fn sample(&mut self, cpu: &mut Cpu, interruption: Duration) {
+        let mut longest = 0;
+        for slot in self.slots.iter_mut().filter(|slot| slot.is_due()) {
+            let elapsed = std::mem::take(&mut slot.elapsed);
+            let branches = slot.probe.sample(cpu, Tick { elapsed, interruption });
+            slot.wants_branches = branches != 0;
+            longest = longest.max(branches);
+        }
+        cpu.tap.open(longest);
+        self.phase = if longest == 0 { Phase::Waiting } else { Phase::Tapping(LONGEST_RUN) };
+    }
+
+    fn finish_run(&mut self, cpu: &mut Cpu) {
+        cpu.tap.close();
+        self.phase = Phase::Waiting;
+        for slot in &mut self.slots {
+            if std::mem::take(&mut slot.wants_branches) {
+                slot.probe.branches(cpu);
+            }
+        }
+    }
+}
+
+/// Runs the engine for the `left` instructions, while `goes_on` holds.
+fn step(
+    left: &mut u64,
+    executor: &mut dyn Executor,
+    cpu: &mut Cpu,
+    platform: &mut VcpuPlatform,
+    stats: &mut Stats,
+    goes_on: impl Fn(&Cpu) -> bool,
+) -> Exit {
+    let mut exit = Exit::Budget;
+    while exit == Exit::Budget && *left != 0 && goes_on(cpu) {
+        let before = cpu.instructions();
+        exit = executor.step(cpu, platform, *left, stats);
+        let retired = cpu.instructions() - before;
+        *left = left.saturating_sub(if retired == 0 { UNRETIRED_COST } else { retired });
+    }
+    exit
+}
+
+/// The CPU time of the calling thread.
+pub fn thread_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}
