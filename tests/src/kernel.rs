@@ -36,7 +36,7 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    /// The most recently fetched kernel of `series`.
+    /// The most recently built kernel of `series`.
     pub fn find(series: Series) -> Result<Self, Missing> {
         let prefix = format!("{series}.");
         cache()
@@ -45,12 +45,12 @@ impl Kernel {
             .flatten()
             .flatten()
             .filter_map(|entry| {
-                let fetched = entry.metadata().and_then(|metadata| metadata.modified()).ok()?;
+                let built = entry.metadata().and_then(|metadata| metadata.modified()).ok()?;
                 let release = entry.file_name().into_string().ok()?;
-                Some((fetched, Self { root: entry.path(), release }))
+                Some((built, Self { root: entry.path(), release }))
             })
             .filter(|(_, kernel)| kernel.release.starts_with(&prefix) && kernel.image().is_file())
-            .max_by_key(|(fetched, _)| *fetched)
+            .max_by_key(|(built, _)| *built)
             .map(|(_, kernel)| kernel)
             .ok_or_else(|| Missing::not_installed(format!("Debian's {series} cloud kernel")))
     }

@@ -38,9 +38,10 @@ fn bad_input_is_refused_before_the_guest_starts() {
 #[test]
 fn fetch_kernel_says_what_to_do_on_a_host_without_apt() {
     let scratch = Scratch::new();
+    scratch.write("perfvisor/kernels/.fetch/lists/left-by-an-interrupted-fetch", "");
     let vm = Vm::new().env("PATH", scratch.path()).env("XDG_CACHE_HOME", scratch.path());
     vm.arg("fetch-kernel").run().exits(125).stderr_has("On another distribution");
-    assert_eq!(fs::read_dir(scratch.join("perfvisor/kernels")).unwrap().count(), 0);
+    assert!(!scratch.join("perfvisor/kernels/.fetch").exists());
 }
 
 #[test]

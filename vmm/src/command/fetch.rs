@@ -3,16 +3,18 @@
 //! APT does the fetching, so the host's mirrors, proxies and signature checks all apply. It works on
 //! package lists of our own, since only root may update the system's.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
+use tempfile::TempDir;
 
 use super::kernel::{cache_folder, image_in};
 use crate::ending::Ending;
 
+const WORK_FOLDER: &str = ".fetch";
 const PREFERRED_SERIES: &str = "6.12";
 const IMAGE_PACKAGE_PREFIX: &str = "linux-image-";
 /// Depends on the current image of the series that the Debian release came with.
@@ -42,18 +44,20 @@ pub fn run(series: Option<&str>) -> Result<Ending> {
 /// Caches the current kernel of `series` unless it is there already, and returns its image.
 fn fetch_kernel(series: Option<&str>) -> Result<PathBuf> {
     let cache = cache_folder()?;
-    // Everything happens beside its destination, so that one rename makes a whole kernel appear.
-    let work = fs::create_dir_all(&cache)
-        .and_then(|()| tempfile::Builder::new().prefix(".fetch-").tempdir_in(&cache))
-        .with_context(|| format!("cannot write to the cache {}", cache.display()))?;
+    let (_turn, work) =
+        claim(&cache).with_context(|| format!("cannot write to the cache {}", cache.display()))?;
     let apt = Apt::new(work.path()).context("cannot set up APT's working folder")?;
 
     eprintln!("Reading the package lists...");
     let is_updated = apt.update()?;
     let Some(package) = apt.image_package(series)? else {
         ensure!(is_updated, "APT could not fetch its package lists; check the network and retry");
-        let wanted = series.map(|series| format!(" of series {series}")).unwrap_or_default();
-        bail!("this host's APT sources have no Debian cloud kernel{wanted}. {ELSEWHERE}");
+        if let Some((series, other)) = series.zip(apt.image_package(None)?) {
+            bail!(
+                "APT has no cloud kernel of series {series}; leave the series out to get {other}"
+            );
+        }
+        bail!("this host's APT sources have no Debian cloud kernel. {ELSEWHERE}");
     };
     let release = &package[IMAGE_PACKAGE_PREFIX.len()..];
     let destination = cache.join(release);
@@ -66,13 +70,25 @@ fn fetch_kernel(series: Option<&str>) -> Result<PathBuf> {
     eprintln!("Fetching {package}...");
     let unpacked = apt.download_and_unpack(&package)?;
     ensure!(image_in(&unpacked, release).exists(), "{package} holds no kernel. {ELSEWHERE}");
-    // Another fetch may have finished first, which is as good.
-    if let Err(error) = fs::rename(&unpacked, &destination)
-        && !image.exists()
-    {
-        bail!("cannot put the kernel in {}: {error}; remove it and retry", destination.display());
-    }
+    fs::rename(&unpacked, &destination).with_context(|| {
+        format!("cannot put the kernel in {}; remove that folder and retry", destination.display())
+    })?;
     Ok(image)
+}
+
+/// Waits for other fetches, and makes a working folder inside the cache, so that one rename makes a
+/// whole kernel appear. The lock lasts as long as the returned file.
+fn claim(cache: &Path) -> io::Result<(File, TempDir)> {
+    fs::create_dir_all(cache)?;
+    let turn = File::create(cache.join(".lock"))?;
+    if turn.try_lock().is_err() {
+        eprintln!("Waiting for another fetch-kernel...");
+        turn.lock()?;
+    }
+    // A fetch that was interrupted has left its folder behind.
+    let _ = fs::remove_dir_all(cache.join(WORK_FOLDER));
+    let work = tempfile::Builder::new().prefix(WORK_FOLDER).rand_bytes(0).tempdir_in(cache)?;
+    Ok((turn, work))
 }
 
 struct Apt<'a> {

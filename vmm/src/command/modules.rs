@@ -30,7 +30,7 @@ pub fn collect(kernel: &Path, release: Option<&str>, chosen: Option<&Path>) -> R
         None => release.and_then(|release| folder_beside(kernel, release)),
     };
     let Some(folder) = folder else { return Ok(Vec::new()) };
-    log::debug!("kernel modules come from {}", folder.display());
+    log::info!("kernel modules come from {}", folder.display());
 
     let built_in = fs::read_to_string(folder.join(BUILT_IN_LIST)).unwrap_or_default();
     let seen: HashSet<_> = built_in.lines().filter_map(|line| module_name(line.as_ref())).collect();

@@ -55,15 +55,13 @@ impl Server {
             FileType::Symlink => return Err(Errno::LOOP),
             _ => return Err(Errno::ACCESS),
         }
-        let (links, link) = self.exports.magic_link(fd);
-        let file = rustix::fs::openat(links, link, flags | OFlags::CLOEXEC, Mode::empty())?;
-
         // The host clears these bits when a file is written to, but not for root.
         let mode = u32::from(status.stx_mode);
         if writes(flags) && Mode::from_raw_mode(mode).intersects(Mode::SUID | Mode::SGID) {
             self.chmod(fd, mode, FileType::RegularFile)?;
         }
-        Ok(file)
+        let (links, link) = self.exports.magic_link(fd);
+        rustix::fs::openat(links, link, flags | OFlags::CLOEXEC, Mode::empty())
     }
 
     fn check_room_for_handle(&self) -> Result<()> {
