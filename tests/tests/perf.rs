@@ -13,6 +13,8 @@ const RECORD: &str =
     "perf record -e cycles:u -c 50021 -j any,u,save_type -o branches.data ./branches 200";
 const RECORD_CHAINS: &str =
     "taskset 1 perf record -e cycles:u -c 50021 --call-graph lbr -o chains.data ./chains 300";
+/// Without this, a loaded host makes Linux lower the sample rate.
+const KEEP_SAMPLES: &str = "echo 0 > /proc/sys/kernel/perf_cpu_time_max_percent";
 const LLVM: &str = "/usr/lib/llvm-19/bin";
 
 /// A guest's folder, with the workloads in it.
@@ -37,8 +39,7 @@ impl Workloads {
         Vm::linux(kernel)
             .args(["--accel", "soft", "--vpmu", vpmu, "--cpus", &cpus.to_string()])
             .dir(self.scratch.path())
-            // Otherwise a loaded host makes Linux lower the sample rate.
-            .step("steady", "echo 0 > /proc/sys/kernel/perf_cpu_time_max_percent")
+            .step("keep samples", KEEP_SAMPLES)
     }
 
     #[track_caller]
@@ -169,7 +170,7 @@ fn assert_kernel_branches(perf_data: &Path, kallsyms: &str) {
             called.insert(record.to);
         }
     }
-    // The kernel's speculation thunks call labels that have no symbol.
+    // A few entry points, such as the interrupt stubs, have no symbol of their own.
     let known = called.iter().filter(|address| symbols.contains(address)).count();
     let (samples, median) = (data.samples.len(), data.median_depth());
     let summary = format!(
@@ -213,10 +214,12 @@ fn bolt_and_autofdo_accept_the_recording() {
         need!(tool(&format!("{LLVM}/{name}")));
     }
     let scratch = Scratch::new();
-    let program = perf::build_branches(&scratch);
+    let flags = "-O2 -g -fno-pie -no-pie -fno-reorder-blocks-and-partition -Wl,--emit-relocs";
+let program = scratch.compile("branches.c", &flags.split(' ').collect::<Vec<_>>());
     let run = (Vm::linux(&kernel).args(["--accel", "soft", "--vpmu", "lbr"]).dir(scratch.path()))
-        .command("perf record -e cycles:u -c 100003 -j any,u ./branches 500".split(' '))
+        .shell(&format!("{KEEP_SAMPLES}; perf record -e cycles:u -c 100003 -j any,u -o perf.data ./branches 500"))
         .run();
+    run.success();
     perf::assert_true_branches(&program, &scratch.join("perf.data"), 32);
     let llvm = |line: &str| {
         let (name, arguments) = line.split_once(' ').unwrap();
@@ -229,8 +232,10 @@ fn bolt_and_autofdo_accept_the_recording() {
     llvm("perf2bolt -p perf.data -o branches.fdata branches")
         .stdout_has("traces mismatching disassembled function contents: 0 (");
     assert!(scratch.read("branches.fdata").contains("fibonacci"));
-    llvm("llvm-bolt branches -o branches.bolt -data branches.fdata -reorder-blocks=ext-tsp -reorder-functions=cdsort -split-functions")
-        .stdout_has("basic block reordering modified layout");
+    let bolt = llvm("llvm-bolt branches -o branches.bolt -data branches.fdata -reorder-blocks=ext-tsp -reorder-functions=cdsort -split-functions")
+        ;
+bolt.stdout_has("modified layout of ");
+assert!(!bolt.stdout().contains("modified layout of 0 functions"), "{bolt}");
     let optimised = host(Command::new(scratch.join("branches.bolt")).arg("500"));
     assert_eq!(optimised.success().stdout(), run.success().stdout());
 

@@ -9,7 +9,7 @@ use crate::{Output, Scratch};
 /// Builds `branches`, which takes every type of near branch. `./branches ROUNDS` runs for about
 /// 100,000 instructions a round and prints a checksum.
 pub fn build_branches(scratch: &Scratch) -> PathBuf {
-    scratch.compile("branches.c", &["-O2", "-g", "-Wl,--emit-relocs"])
+    scratch.compile("branches.c", &["-O2", "-g"])
 }
 
 /// Asserts that a recording of `branches` agrees with its disassembly, that under 2% of its stacks
