@@ -215,9 +215,11 @@ fn bolt_and_autofdo_accept_the_recording() {
     }
     let scratch = Scratch::new();
     let flags = "-O2 -g -fno-pie -no-pie -fno-reorder-blocks-and-partition -Wl,--emit-relocs";
-let program = scratch.compile("branches.c", &flags.split(' ').collect::<Vec<_>>());
+    let program = scratch.compile("branches.c", &flags.split(' ').collect::<Vec<_>>());
     let run = (Vm::linux(&kernel).args(["--accel", "soft", "--vpmu", "lbr"]).dir(scratch.path()))
-        .shell(&format!("{KEEP_SAMPLES}; perf record -e cycles:u -c 100003 -j any,u -o perf.data ./branches 500"))
+        .shell(&format!(
+            "{KEEP_SAMPLES}; perf record -e cycles:u -c 100003 -j any,u -o perf.data ./branches 500"
+        ))
         .run();
     run.success();
     perf::assert_true_branches(&program, &scratch.join("perf.data"), 32);
@@ -232,10 +234,11 @@ let program = scratch.compile("branches.c", &flags.split(' ').collect::<Vec<_>>(
     llvm("perf2bolt -p perf.data -o branches.fdata branches")
         .stdout_has("traces mismatching disassembled function contents: 0 (");
     assert!(scratch.read("branches.fdata").contains("fibonacci"));
-    let bolt = llvm("llvm-bolt branches -o branches.bolt -data branches.fdata -reorder-blocks=ext-tsp -reorder-functions=cdsort -split-functions")
-        ;
-bolt.stdout_has("modified layout of ");
-assert!(!bolt.stdout().contains("modified layout of 0 functions"), "{bolt}");
+    let bolt = llvm(
+        "llvm-bolt branches -o branches.bolt -data branches.fdata -reorder-blocks=ext-tsp -reorder-functions=cdsort -split-functions",
+    );
+    bolt.stdout_has("modified layout of ");
+    assert!(!bolt.stdout().contains("modified layout of 0 functions"), "{bolt}");
     let optimised = host(Command::new(scratch.join("branches.bolt")).arg("500"));
     assert_eq!(optimised.success().stdout(), run.success().stdout());
 

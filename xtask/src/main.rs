@@ -25,6 +25,8 @@ enum Task {
     Setup,
     /// Fetch the current versions of the Debian kernels that the tests boot
     Kernels,
+    /// Set up, then run perf's own test of branch stack sampling in a guest
+    PerfTest,
     /// Set up, then compare a release build with its peers
     Bench {
         /// Run only the benchmarks whose names contain this
@@ -53,6 +55,7 @@ fn perform(task: Task) -> Result<()> {
         }
         Task::Setup => prepare(Profile::Dev).map(drop),
         Task::Kernels => setup::fetch_kernels(&build_perfvisor(Profile::Dev)?, Refresh::Always),
+        Task::PerfTest => run_ignored(prepare(Profile::Dev)?, "perf"),
         Task::Bench { filter, rounds } => {
             let mut bench = prepare(Profile::Release)?;
             // The benchmarks only start other programs, so they need no optimising themselves.
@@ -61,6 +64,11 @@ fn perform(task: Task) -> Result<()> {
             run(bench.arg("--").args(filter))
         }
     }
+}
+
+/// Runs the tests of one file in `tests/tests` that are too long for CI.
+fn run_ignored(mut cargo: std::process::Command, file: &str) -> Result<()> {
+    run(cargo.args(["test", "--workspace", "--test", file, "--", "--ignored", "--nocapture"]))
 }
 
 /// Gets what the tests need, and returns a `cargo` whose environment tells them so.
