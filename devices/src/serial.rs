@@ -18,20 +18,26 @@ pub const IRQ: u8 = 4;
 /// How much input may wait for the guest.
 const BACKLOG_LIMIT: usize = 4096;
 
+const IER: u8 = 1;
+const LCR: u8 = 3;
 const MCR: u8 = 4;
 const LSR: u8 = 5;
+const IER_RECEIVED_DATA: u8 = 1 << 0;
+const LCR_DLAB: u8 = 1 << 7;
 const MCR_RTS: u8 = 1 << 1;
 
 /// A serial port.
 ///
 /// A driver empties the receiver when it probes and opens the port, so input that arrives during
 /// boot would be lost. The far end therefore honours RTS, and sends nothing until it is raised. A
-/// guest that never sets the modem lines gets its input once it polls the line status.
+/// guest that never sets the modem lines gets its input once it waits for some.
 pub struct Serial {
     uart: vm_superio::Serial<Interrupt, NoEvents, Box<dyn Write + Send>>,
     backlog: VecDeque<u8>,
-    /// `None` until the guest first writes the MCR or reads the LSR.
+    /// `None` until the guest first writes the MCR or waits for input.
     is_ready_to_receive: Option<bool>,
+    /// The last access read the LSR. The transmitter is always ready, so a second is for input.
+    has_just_polled: bool,
 }
 
 struct Interrupt(Box<dyn Fn() + Send>);
@@ -49,15 +55,16 @@ impl Serial {
     /// A port that transmits to `output`, and calls `interrupt` for each edge on its line.
     pub fn new(output: Box<dyn Write + Send>, interrupt: impl Fn() + Send + 'static) -> Self {
         let uart = vm_superio::Serial::new(Interrupt(Box::new(interrupt)), output);
-        Self { uart, backlog: VecDeque::new(), is_ready_to_receive: None }
+        Self { uart, backlog: VecDeque::new(), is_ready_to_receive: None, has_just_polled: false }
     }
 
     /// Serves a read from one of [`PORTS`].
     pub fn read(&mut self, port: u16) -> u8 {
         let register = register_at(port);
-        if register == LSR {
+        if register == LSR && self.has_just_polled {
             self.is_ready_to_receive.get_or_insert(true);
         }
+        self.has_just_polled = register == LSR;
         self.refill();
         self.uart.read(register)
     }
@@ -65,8 +72,11 @@ impl Serial {
     /// Serves a write to one of [`PORTS`].
     pub fn write(&mut self, port: u16, value: u8) {
         let register = register_at(port);
+        self.has_just_polled = false;
         if register == MCR {
             self.is_ready_to_receive = Some(value & MCR_RTS != 0);
+        } else if register == IER && value & IER_RECEIVED_DATA != 0 && !self.is_dlab_set() {
+            self.is_ready_to_receive.get_or_insert(true);
         }
         if let Err(error) = self.uart.write(register, value) {
             guest_log!(Warn, "lost a byte of serial output: {error}");
@@ -85,6 +95,11 @@ impl Serial {
     /// How many bytes [`receive`](Self::receive) would take now.
     pub fn room(&self) -> usize {
         BACKLOG_LIMIT - self.backlog.len()
+    }
+
+    /// With DLAB set, the IER's port holds half of the divisor.
+    fn is_dlab_set(&mut self) -> bool {
+        self.uart.read(LCR) & LCR_DLAB != 0
     }
 
     fn refill(&mut self) {
@@ -146,10 +161,19 @@ mod tests {
     }
 
     #[test]
-    fn a_guest_that_only_polls_gets_its_input() {
-        let mut serial = Serial::new(Box::new(io::sink()), || {});
-        serial.receive(b"abc");
-        assert_eq!(drain(&mut serial), b"abc");
+    fn a_guest_that_ignores_the_modem_lines_gets_its_input_when_it_waits() {
+        let waits: [fn(&mut Serial); 2] =
+            [|serial| _ = serial.read(LSR_PORT), |serial| serial.write(IER_PORT, 1)];
+        for wait in waits {
+            let mut serial = Serial::new(Box::new(io::sink()), || {});
+            serial.receive(b"abc");
+            for &byte in b"an early console" {
+                assert_eq!(serial.read(LSR_PORT) & 1, 0);
+                serial.write(DATA_PORT, byte);
+            }
+            wait(&mut serial);
+            assert_eq!(drain(&mut serial), b"abc");
+        }
     }
 
     #[test]

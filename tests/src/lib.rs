@@ -22,6 +22,7 @@ mod output;
 pub mod perf;
 pub mod rig;
 mod scratch;
+mod terminal;
 mod vm;
 
 pub use binary::{perfvisor, workspace_root};
@@ -29,4 +30,5 @@ pub use kernel::{Kernel, Series};
 pub use needs::{Missing, kvm, shared, tool};
 pub use output::Output;
 pub use scratch::{Scratch, fixture};
+pub use terminal::Terminal;
 pub use vm::{Run, Running, Vm, host};

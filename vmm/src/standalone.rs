@@ -26,11 +26,13 @@ pub fn run(config: &MachineConfig, options: &GuestOptions) -> Result<Ending> {
     }
 
     let output = match &options.console {
-        Some(path) => console::create_file(path, options.kernel.iter().chain(&options.initrd))?,
+        Some(path) => {
+            Box::new(console::create_file(path, options.kernel.iter().chain(&options.initrd))?)
+        }
         None => console::stdout()?,
     };
     // The built-in guest reads nothing, and nobody types at a console that they cannot see.
     let reads_stdin =
         options.kernel.is_some() && !(options.console.is_some() && io::stdin().is_terminal());
-    machine.run(Console { output: Box::new(output), reads_stdin })
+    machine.run(Console { output, reads_stdin })
 }

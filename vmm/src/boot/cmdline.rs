@@ -42,7 +42,8 @@ pub fn with_linux_defaults(given: &str) -> (String, PanicSignal) {
     let mut words = Vec::new();
     let mut panic_signal = PanicSignal::None;
     if values("console=").next().is_none() {
-        words.push("console=ttyS0");
+        // Without an early console, a kernel that dies in its first second says nothing.
+        words.extend(["console=ttyS0", "earlycon=uart,io,0x3f8"]);
     }
     if values("panic=").next().is_none() && !sets_reboot_mode {
         words.extend(["panic=-1", "reboot=panic_warm"]);
@@ -72,12 +73,14 @@ mod tests {
 
     #[test]
     fn the_user_overrides_each_default() {
+        let (console, panic) =
+            ("console=ttyS0 earlycon=uart,io,0x3f8", "panic=-1 reboot=panic_warm");
         let cases = [
-            ("", "console=ttyS0 panic=-1 reboot=panic_warm", PanicSignal::WarmReset),
-            ("console=hvc0 reboot=k", "panic=-1 reboot=panic_warm ", PanicSignal::WarmReset),
-            ("-- panic=1", "console=ttyS0 panic=-1 reboot=panic_warm ", PanicSignal::WarmReset),
-            ("quiet panic=5", "console=ttyS0 ", PanicSignal::None),
-            ("reboot=k,warm", "console=ttyS0 ", PanicSignal::None),
+            ("", format!("{console} {panic}"), PanicSignal::WarmReset),
+            ("console=hvc0 reboot=k", format!("{panic} "), PanicSignal::WarmReset),
+            ("-- panic=1", format!("{console} {panic} "), PanicSignal::WarmReset),
+            ("quiet panic=5", format!("{console} "), PanicSignal::None),
+            ("reboot=k,warm", format!("{console} "), PanicSignal::None),
         ];
         for (given, defaults, signal) in cases {
             assert_eq!(with_linux_defaults(given), (format!("{defaults}{given}"), signal));

@@ -23,7 +23,7 @@ pub struct Payload {
 impl Payload {
     /// Reads an initrd, unless it is larger than the guest's `memory`.
     pub fn read_initrd(path: &Path, memory: MemorySize) -> Result<Self> {
-        let name = path.display().to_string();
+        let name = name_of(path);
         let bytes = File::open(path)
             .and_then(|file| read_rest(file, Vec::new(), memory.bytes()))
             .with_context(|| format!("cannot read the initrd {name}"))?
@@ -56,7 +56,7 @@ pub struct Kernel {
 impl Kernel {
     /// Reads a kernel. Anything else is refused on its first few kilobytes.
     pub fn read(path: &Path) -> Result<Self> {
-        let name = path.display().to_string();
+        let name = name_of(path);
         let unreadable = || format!("cannot read the kernel {name}");
         let file = File::open(path).with_context(unreadable)?;
         let mut head = Vec::new();
@@ -135,6 +135,11 @@ impl Format {
 /// What `--kernel` accepts, for messages.
 pub(super) const FORMATS: &str =
     "an x86-64 bzImage (vmlinuz), an ELF vmlinux or a Multiboot 1 image";
+
+/// A path as messages show it, on one line.
+fn name_of(path: &Path) -> String {
+    path.to_string_lossy().replace('\n', "\\n")
+}
 
 /// Appends the rest of `file` to `bytes`, unless that makes more than `limit`.
 fn read_rest(file: File, mut bytes: Vec<u8>, limit: u64) -> io::Result<Option<Vec<u8>>> {

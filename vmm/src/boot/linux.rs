@@ -9,7 +9,7 @@ use linux_loader::bootparam::{
 use rustix::rand::{GetRandomFlags, getrandom};
 use vm_memory::{ByteValued, Bytes, GuestAddress};
 
-use super::placement::{self, Needs, Segment};
+use super::placement::{self, Segment};
 use super::{Boot, Kernel, Loaded, cmdline, elf, entry};
 use crate::config::MachineConfig;
 use crate::machine::layout::{self, ACPI_TABLES, BOOT_INFO};
@@ -115,8 +115,9 @@ fn load(
     config: &MachineConfig,
     ram: &GuestRam,
 ) -> Result<Loaded> {
-    let needs = Needs { working_memory: 0, initrd_limit: u64::from(header.initrd_addr_max) + 1 };
-    let initrd = placement::place(boot, segments, &needs, config.memory, ram)?.unwrap_or_default();
+    let initrd_limit = u64::from(header.initrd_addr_max) + 1;
+    let initrd =
+        placement::place(boot, segments, initrd_limit, config.memory, ram)?.unwrap_or_default();
     let (text, panic_signal) = cmdline::with_linux_defaults(&boot.cmdline);
 
     let hdr = setup_header {

@@ -9,6 +9,8 @@ mod image;
 mod linux;
 mod multiboot;
 mod placement;
+#[cfg(test)]
+mod tests;
 
 use anyhow::Result;
 use devices::GuestRam;

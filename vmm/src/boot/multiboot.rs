@@ -6,7 +6,7 @@ use engine::bits::gpr;
 use vm_memory::{Bytes, GuestAddress};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::placement::{self, Needs, Segment};
+use super::placement::{self, Segment};
 use super::{Boot, Kernel, Loaded, PanicSignal, cmdline, elf, entry};
 use crate::config::MachineConfig;
 use crate::machine::layout::{self, BOOT_INFO, KERNEL_START, LEGACY_AREA};
@@ -117,8 +117,7 @@ pub fn load(
     } else {
         elf::parse(kernel).map(|executable| (executable.segments, executable.entry))?
     };
-    let needs = Needs { working_memory: 0, initrd_limit: u64::MAX };
-    let module = placement::place(boot, &segments, &needs, config.memory, ram)?;
+    let module = placement::place(boot, &segments, u64::MAX, config.memory, ram)?;
 
     // By convention the first word is the kernel's own name.
     let name = kernel.file.name.replace(char::is_whitespace, "_");

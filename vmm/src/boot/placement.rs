@@ -19,19 +19,12 @@ pub struct Segment<'a> {
     pub bytes: &'a [u8],
 }
 
-/// What a boot protocol asks of the memory beyond the kernel.
-pub struct Needs {
-    /// RAM that the kernel must have to itself, or it dies before it can say so.
-    pub working_memory: u64,
-    /// The address below which the initrd must end.
-    pub initrd_limit: u64,
-}
-
-/// Copies the segments to their places and the initrd as high as it can go. Returns where that is.
+/// Copies the segments to their places, and the initrd as high below `initrd_limit` as it can go.
+/// Returns where that is.
 pub fn place(
     boot: &Boot,
     segments: &[Segment<'_>],
-    needs: &Needs,
+    initrd_limit: u64,
     memory: MemorySize,
     ram: &GuestRam,
 ) -> Result<Option<Range<u64>>> {
@@ -52,12 +45,12 @@ pub fn place(
     let footprint =
         kernel_end.next_multiple_of(PAGE_SIZE) + initrd_size.next_multiple_of(PAGE_SIZE);
 
-    let ceiling = needs.initrd_limit.min(DEVICE_HOLE.start) / PAGE_SIZE * PAGE_SIZE;
+    let ceiling = initrd_limit.min(DEVICE_HOLE.start) / PAGE_SIZE * PAGE_SIZE;
     if let Some(initrd) = initrd.filter(|_| footprint > ceiling) {
         let (name, ceiling) = (&initrd.name, MemorySize::covering(ceiling));
         bail!("the initrd {name} is too large: it must fit below {ceiling} beside the kernel");
     }
-    let least = MemorySize::covering(footprint + needs.working_memory);
+    let least = MemorySize::covering(footprint);
     if memory < least {
         let (name, rest) = (&boot.kernel.file.name, initrd.map_or("", |_| " with its initrd"));
         bail!(

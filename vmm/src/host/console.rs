@@ -4,7 +4,7 @@
 //! reader that has stalled from holding up `--timeout` or Ctrl-C.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -21,8 +21,43 @@ const SPOOL_LIMIT: usize = 64 * 1024;
 const BATCH_INTERVAL: Duration = Duration::from_millis(2);
 
 /// Standard output, without the standard library's buffering.
-pub fn stdout() -> Result<File> {
-    Ok(io::stdout().as_fd().try_clone_to_owned().context("cannot use standard output")?.into())
+pub fn stdout() -> Result<Box<dyn Write + Send>> {
+    let descriptor = io::stdout().as_fd().try_clone_to_owned();
+    let file = File::from(descriptor.context("cannot use standard output")?);
+    Ok(if file.is_terminal() {
+        Box::new(Screen { file, is_mid_line: false })
+    } else {
+        Box::new(file)
+    })
+}
+
+/// A terminal. The guest's last line is ended for it, so that what is printed next has its own.
+struct Screen {
+    file: File,
+    is_mid_line: bool,
+}
+
+impl Write for Screen {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let count = self.file.write(bytes)?;
+        if let Some(&last) = bytes[..count].last() {
+            self.is_mid_line = last != b'\n';
+        }
+        Ok(count)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}
+
+impl Drop for Screen {
+    fn drop(&mut self) {
+        if self.is_mid_line {
+            // It is only a courtesy.
+            let _ = self.file.write(b"\n");
+        }
+    }
 }
 
 /// Creates the file for `--console`, unless that would destroy one of the run's `inputs`.

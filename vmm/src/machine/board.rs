@@ -13,7 +13,7 @@ use devices::system_control::{self, RESET_CONTROL_PORT, Request};
 use devices::{GuestRam, guest_log, lock};
 
 use super::layout::{IO_APIC, PCI_ECAM};
-use super::{Clock, Stopper};
+use super::{Clock, HaltWatch, Stopper};
 use crate::boot::PanicSignal;
 use crate::ending::Ending;
 use crate::vcpu::Doorbell;
@@ -29,6 +29,7 @@ pub struct Board {
     pub clock: Clock,
     pub stopper: Stopper,
     pub doorbells: Arc<[Doorbell]>,
+    pub halts: HaltWatch,
     pub apics: Arc<ApicBus>,
     pub ioapic: Arc<IoApic>,
     pub(super) pci: PciBus,

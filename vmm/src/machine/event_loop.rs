@@ -11,6 +11,7 @@ use crate::host::signals::Signals;
 
 /// How long threads get to finish after a signal or the timeout.
 const GRACE_PERIOD: Duration = Duration::from_secs(2);
+const TICK_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Takes a signal that would end the run, and returns true if it has dealt with it.
@@ -39,13 +40,19 @@ impl EventLoop {
     }
 
     /// Waits until the run has been stopped, and says why it was.
-    pub fn wait_for_ending(&mut self, mut handler: SignalHandler) -> Result<Ending> {
+    /// Meanwhile, `tick` is called at least once a second.
+    pub fn wait_for_ending(
+        &mut self,
+        mut handler: SignalHandler,
+        tick: impl Fn(),
+    ) -> Result<Ending> {
         loop {
             if let Some(ending) = self.stopper.take_ending() {
                 return Ok(ending);
             }
             let remaining = self.timeout.map(|limit| limit.saturating_sub(self.started.elapsed()));
-            self.dispatch(remaining.unwrap_or(Duration::MAX))?;
+            self.dispatch(remaining.map_or(TICK_INTERVAL, |time| time.min(TICK_INTERVAL)))?;
+            tick();
             match self.interruption() {
                 Some(Ending::Signal(signal)) if handler(signal) => {}
                 Some(ending) => self.stopper.stop(ending),

@@ -3,6 +3,7 @@
 mod board;
 mod clock;
 mod event_loop;
+mod halt_watch;
 pub mod layout;
 mod stop;
 
@@ -30,6 +31,7 @@ pub use stop::Stopper;
 
 use self::clock::Calibration;
 use self::event_loop::{EventLoop, SignalHandler};
+use self::halt_watch::HaltWatch;
 use crate::accel::{self, Accelerator};
 use crate::boot::{self, Boot};
 use crate::config::{MachineConfig, MemorySize};
@@ -100,6 +102,7 @@ impl Machine {
             clock,
             stopper: Stopper::new().context("cannot create an eventfd")?,
             doorbells,
+            halts: HaltWatch::new(config.cpus),
             apics,
             ioapic,
             pci: PciBus::new(layout::PCI_WINDOW),
@@ -190,7 +193,7 @@ impl Machine {
                 Err(error) => stopper.stop(Ending::Failure(error)),
             }
         }
-        let ending = events.wait_for_ending(signal_handler)?;
+        let ending = events.wait_for_ending(signal_handler, || board.halts.look())?;
 
         board.doorbells.iter().for_each(Doorbell::ring);
         spool.close();

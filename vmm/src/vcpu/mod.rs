@@ -14,6 +14,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use cpuid::CpuidTable;
 use devices::guest_log;
+use engine::bits::{gpr, rflags};
 use engine::{Cpu, CpuState, Exit, Platform};
 
 pub use doorbell::Doorbell;
@@ -95,7 +96,10 @@ impl Vcpu {
 
     fn has_work(&mut self) -> bool {
         self.follow_startup_protocol();
-        self.can_run()
+        let can_run = self.can_run();
+        let is_deaf = self.awaits_startup || self.cpu.state.rflags & rflags::IF == 0;
+        self.platform.board().halts.set_dormant(self.platform.index(), is_deaf && !can_run);
+        can_run
     }
 
     /// Applies an INIT and a start-up IPI, where they have come.
@@ -129,7 +133,7 @@ impl Vcpu {
         !state.halted
             || pending.stop
             || pending.nmi && !state.nmi_blocked
-            || pending.interrupt && state.rflags & engine::bits::rflags::IF != 0
+            || pending.interrupt && state.rflags & rflags::IF != 0
             || self.cpu.pending_exception.is_some()
     }
 
@@ -175,7 +179,7 @@ fn triple_fault(index: usize, state: &CpuState) -> anyhow::Error {
         state.linear_rip(),
         state.bitness(),
         state.cpl(),
-        state.gpr[engine::bits::gpr::RSP],
+        state.gpr[gpr::RSP],
         state.cr2,
     )
 }

@@ -1,0 +1,113 @@
+//! Debian's kernels on the bare machine, through each way of loading them.
+
+use std::fs;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use perfvisor_tests::{Kernel, Output, Scratch, Series, Vm, need, perf, tool};
+
+use crate::support::{PAYLOAD_LENGTH, extract_vmlinux, shell_initrd};
+
+/// The self-tests are a seventh of a boot, and say nothing about the machine.
+const SKIP_CRYPTO_TESTS: &str = "cryptomgr.notests";
+const LINKED_TEXT_ADDRESS: &str = "ffffffff81000000";
+
+/// What the guest's shell printed for `fact NAME ...`.
+#[track_caller]
+fn fact(run: &Output, name: &str) -> String {
+    let (console, prefix) = (run.console(), format!("FACT {name}="));
+    let line = console.lines().find_map(|line| Some(line.split_once(&prefix)?.1));
+    line.unwrap_or_else(|| panic!("the guest did not report {name}\n{run}")).trim().to_owned()
+}
+
+/// Types `script` at the guest's shell. All of it is sent before the guest has booted.
+fn typing(vm: Vm, script: &str) -> Vm {
+    let prelude = r#"stty -echo; dmesg -n 1; fact() { n=$1; shift; echo "FACT" "$n=$*"; }"#;
+    vm.args(["--accel", "soft"]).stdin(format!("{prelude}\n{script}\n"))
+}
+
+fn unix_time() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs()
+}
+
+#[test]
+fn a_bzimage_finds_the_whole_machine_and_powers_off() {
+    let (kernel, busybox) = (need!(Kernel::find(Series::V6_12)), need!(tool("busybox")));
+    let scratch = Scratch::new();
+    let script = r#"
+        cd /sys/devices/system
+        fact cpus $(nproc)
+        echo 0 > cpu/cpu2/online; fact unplugged $(cat cpu/online)
+        echo 1 > cpu/cpu2/online; fact replugged $(taskset 4 cut -d' ' -f39 /proc/self/stat)
+        fact clocks $(cat clocksource/*0/current_clocksource clockevents/*t0/current_device)
+        fact rtc $(cat /sys/class/rtc/rtc0/since_epoch)
+        fact pci $(cat /sys/bus/pci/devices/*/class)
+        fact top $(grep 'System RAM' /proc/iomem | tail -n 1)
+        fact kaslr $(( $(od -An -tu1 -j529 -N1 /sys/kernel/boot_params/data) & 2 ))
+        echo l > /proc/sysrq-trigger; fact nmis $(dmesg | grep -c 'NMI backtrace for cpu')
+        fact complaints $(dmesg -r | grep -E '^<[0-3]>|unstable|Firmware Bug')
+        dmesg; poweroff -f
+    "#;
+    let vm = Vm::linux(&kernel).args([
+        "--cpus",
+        "4",
+        "--memory",
+        "3200M",
+        "--cmdline",
+        SKIP_CRYPTO_TESTS,
+    ]);
+    let before = unix_time();
+    let run = typing(vm.arg("--initrd").arg(shell_initrd(&scratch, &busybox)), script).run();
+
+    run.success().console_has("physical x2apic").console_has("reboot: Power down");
+    perf::assert_clean_log(run.console());
+    assert_eq!(run.stderr(), "");
+    assert_eq!(fact(&run, "complaints"), "");
+    assert_eq!(fact(&run, "cpus"), "4");
+    assert_eq!(fact(&run, "unplugged"), "0-1,3");
+    assert_eq!(fact(&run, "replugged"), "2");
+    assert_eq!(fact(&run, "clocks"), "tsc lapic");
+    assert!((before..=unix_time()).contains(&fact(&run, "rtc").parse().unwrap()), "{run}");
+    assert_eq!(fact(&run, "pci"), "0x060000");
+    assert_eq!(fact(&run, "top"), "100000000-107ffffff : System RAM");
+    assert_eq!(fact(&run, "nmis"), "4");
+    assert_eq!(fact(&run, "kaslr"), "2", "KASLR_FLAG is set in the boot parameters");
+}
+
+#[test]
+fn a_vmlinux_runs_on_the_xapic_and_reboots() {
+    let kernel = need!(Kernel::find(Series::V6_12));
+    let (busybox, zstd) = (need!(tool("busybox")), need!(tool("zstd")));
+    let scratch = Scratch::new();
+    let script = r#"
+        fact text $(grep -m1 ' _text$' /proc/kallsyms)
+        fact second $(taskset 2 cut -d' ' -f39 /proc/self/stat)
+        dmesg; reboot -f
+    "#;
+    let vm = Vm::linux(&kernel)
+        .args(["--cpus", "2", "--cmdline", &format!("nox2apic {SKIP_CRYPTO_TESTS}"), "--kernel"])
+        .arg(extract_vmlinux(&scratch, &zstd, &kernel.image()))
+        .arg("--initrd")
+        .arg(shell_initrd(&scratch, &busybox));
+    let run = typing(vm, script).run();
+
+    run.success().console_has("reboot: Restarting system");
+    perf::assert_clean_log(run.console());
+    assert!(!run.console().contains("x2apic enabled"), "{run}");
+    assert_eq!(fact(&run, "text"), format!("{LINKED_TEXT_ADDRESS} T _text"));
+    assert_eq!(fact(&run, "second"), "1");
+}
+
+#[test]
+fn a_kernel_can_unpack_itself_and_its_panic_is_a_failure() {
+    let kernel = need!(Kernel::find(Series::V6_1));
+    let scratch = Scratch::new();
+    // With no payload in the header, the image is treated as one in an unknown format.
+    let mut image = fs::read(kernel.image()).unwrap();
+    image[PAYLOAD_LENGTH..][..4].fill(0);
+    let run = Vm::linux(&kernel)
+        .args(["--accel", "soft", "-v", "--cmdline", SKIP_CRYPTO_TESTS, "--kernel"])
+        .arg(scratch.write("vmlinuz", image))
+        .run();
+    run.exits(125).stderr_has("the kernel will unpack itself").stderr_has("kernel panicked");
+    run.console_has("Kernel panic - not syncing: VFS: Unable to mount root fs");
+}

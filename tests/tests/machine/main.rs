@@ -1,0 +1,7 @@
+//! The machine and the command line, end to end.
+
+mod bad_input;
+mod bare_metal;
+mod console;
+mod linux;
+mod support;
