@@ -28,7 +28,8 @@ pub fn run(bench: &mut Bench) -> Result<(), Missing> {
         let mut command = Command::new(&qemu);
         command.args(["-accel", "tcg", "-m", MEMORY, "-nodefaults", "-no-reboot"]);
         command.args(["-display", "none", "-serial", "stdio"]);
-        command.args(["-append", "console=ttyS0 quiet panic=-1"]);
+        // What `-- COMMAND` passes too, so that both kernels do the same work.
+        command.args(["-append", "console=ttyS0 panic=-1 cryptomgr.notests quiet"]);
         command.arg("-kernel").arg(kernel.image()).arg("-initrd").arg(&initramfs);
         host(&mut command).success().stdout_has(MARKER).elapsed()
     };

@@ -27,6 +27,8 @@ use crate::config::MachineConfig;
 use crate::ending::Ending;
 use crate::machine::{Console, Machine};
 
+/// The kernel's tests of its own ciphers are a large part of a short boot.
+const SKIP_SELF_TESTS: &str = "cryptomgr.notests";
 const MAX_SERVER_DESCRIPTORS: u64 = 65_536;
 /// What the rest of the process may need, beside one for each vCPU and each share.
 const RESERVED_DESCRIPTORS: u64 = 128;
@@ -79,7 +81,8 @@ pub fn run(
 
     // Each byte on the console costs the guest several port accesses.
     let quiet = guest.console.is_none().then_some("quiet");
-    let cmdline = quiet.into_iter().chain(guest.cmdline.as_deref()).collect::<Vec<_>>().join(" ");
+    let cmdline = [Some(SKIP_SELF_TESTS), quiet, guest.cmdline.as_deref()];
+    let cmdline = cmdline.into_iter().flatten().collect::<Vec<_>>().join(" ");
     let initrd = Some(Payload { name: "the initramfs".into(), bytes: initramfs.into() });
     let mut machine = Machine::new(config, Boot { kernel, initrd, cmdline })?;
 
