@@ -108,7 +108,8 @@ fn write_tail(formatter: &mut fmt::Formatter<'_>, name: &str, text: &str) -> fmt
     }
     writeln!(formatter, "--- {name}, last {} of {lines} lines", lines.min(TAIL_LINES))?;
     for line in text.lines().skip(lines.saturating_sub(TAIL_LINES)) {
-        writeln!(formatter, "{line:.LINE_CHARS$}")?;
+        let line: String = line.chars().take(LINE_CHARS).collect();
+        writeln!(formatter, "{}", line.replace(|c: char| c.is_control() && c != '\t', "."))?;
     }
     Ok(())
 }

@@ -2,20 +2,18 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, Read};
-use std::os::fd::OwnedFd;
+use std::io::{self, Read, Seek};
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use link::{Job, Link, Message, Stream, WindowSize};
+use link::{Carrier, Job, Link, Message, Stream};
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions};
-use rustix::pty::OpenptFlags;
-use rustix::termios::{InputModes, OptionalActions, Winsize};
 
 use crate::error::{Context, Failure, Result};
+use crate::streams::{Ends, Streams, winsize};
 use crate::system;
 
 // The statuses that a shell gives.
@@ -23,35 +21,27 @@ const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 const SIGNAL_BASE: i32 = 128;
 
-/// The two ends of what carries one stream.
-struct Ends {
-    ours: File,
-    theirs: OwnedFd,
-}
-
-struct Streams {
-    input: Ends,
-    output: Ends,
-    /// Absent when errors go to the output.
-    error: Option<Ends>,
-}
-
 /// Returns the command's status, once its output has been sent and its files are written.
-pub fn run(job: &Job, link: &Arc<Link>, reader: impl Read + Send + 'static) -> Result<u8> {
-    let streams = Streams::new(job).context("cannot make the command's streams")?;
+pub fn run(
+    job: &Job,
+    streams: Streams,
+    link: &Arc<Link>,
+    reader: impl Read + Send + 'static,
+) -> Result<u8> {
     let leader = start(job, &streams)?;
 
     let Streams { input, output, error } = streams;
-    // A terminal hangs up when its last user closes it, so stay one until the command has ended.
-    let held_open = job.terminal.is_some().then_some(input.theirs);
-    let terminal = job.terminal.and_then(|_| input.ours.try_clone().ok());
+    // Holding the input delays a terminal's hang-up to the end, and shows a file's last position.
+    let held_input = (job.terminal.is_some() || job.input == Carrier::File).then_some(input.theirs);
+    let terminal = job.terminal.and_then(|_| input.ours.as_ref()?.try_clone().ok());
     spawn(link, move |link| listen(link, reader, leader, terminal))?;
     // The command is free to close its input, and a terminal ends with an error.
-    spawn(link, move |link| drop(link.receive_stream(Stream::Input, input.ours)))?;
+    if let Some(ours) = input.ours {
+        spawn(link, move |link| drop(link.receive_stream(Stream::Input, ours)))?;
+    }
     let mut senders = Vec::new();
     for (stream, ends) in [(Stream::Output, Some(output)), (Stream::Error, error)] {
-        if let Some(Ends { ours, theirs }) = ends {
-            drop(theirs);
+        if let Some(ours) = ends.and_then(|ends| ends.ours) {
             senders.push(spawn(link, move |link| drop(link.send_stream(stream, ours)))?);
         }
     }
@@ -60,48 +50,14 @@ pub fn run(job: &Job, link: &Arc<Link>, reader: impl Read + Send + 'static) -> R
     // As in a container, the command takes everything with it. That also ends its streams.
     system::kill_every_other_process();
     while rustix::process::wait(WaitOptions::empty()).is_ok() {}
-    drop(held_open);
+    if let Some(offset) = held_input.and_then(|mut input| input.stream_position().ok()) {
+        link.send(Message::InputOffset(offset)).context("cannot reach the host")?;
+    }
     for sender in senders {
         let _ = sender.join();
     }
     rustix::fs::sync();
     Ok(status)
-}
-
-impl Streams {
-    fn new(job: &Job) -> io::Result<Self> {
-        let from_command = || io::pipe().map(|(ours, theirs)| Ends::new(ours, theirs));
-        let (input, output) = match job.terminal {
-            Some(size) => {
-                let (master, slave) = open_terminal(size)?;
-                (Ends::new(master.try_clone()?, slave.try_clone()?), Ends::new(master, slave))
-            }
-            None => (io::pipe().map(|(theirs, ours)| Ends::new(ours, theirs))?, from_command()?),
-        };
-        Ok(Self { input, output, error: (!job.merges_errors).then(from_command).transpose()? })
-    }
-}
-
-impl Ends {
-    fn new(ours: impl Into<OwnedFd>, theirs: impl Into<OwnedFd>) -> Self {
-        Self { ours: ours.into().into(), theirs: theirs.into() }
-    }
-}
-
-fn open_terminal(size: WindowSize) -> io::Result<(OwnedFd, OwnedFd)> {
-    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let master = rustix::pty::openpt(flags)?;
-    rustix::pty::unlockpt(&master)?;
-    let slave = rustix::pty::ioctl_tiocgptpeer(&master, flags)?;
-    let mut settings = rustix::termios::tcgetattr(&slave)?;
-    settings.input_modes |= InputModes::IUTF8;
-    rustix::termios::tcsetattr(&slave, OptionalActions::Now, &settings)?;
-    rustix::termios::tcsetwinsize(&master, winsize(size))?;
-    Ok((master, slave))
-}
-
-fn winsize(size: WindowSize) -> Winsize {
-    Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 }
 }
 
 fn start(job: &Job, streams: &Streams) -> Result<Pid> {

@@ -7,6 +7,7 @@ mod command;
 mod devices;
 mod error;
 mod root;
+mod streams;
 mod system;
 
 use std::io::BufReader;
@@ -17,6 +18,7 @@ use std::thread;
 use link::{CONSOLE_PREFIX, Link, Message};
 
 use crate::error::{Context, Failure, Result};
+use crate::streams::Streams;
 
 fn main() -> ExitCode {
     // Anywhere else, it would mount over the system and kill every process.
@@ -44,9 +46,11 @@ fn serve() -> Result<()> {
     let Message::Start(job) = link.receive(&mut reader).context("cannot hear the host")? else {
         return Err(Failure::new("the host sent no command"));
     };
-    let outcome = root::enter(&job)
-        .and_then(|()| system::configure(&job))
-        .and_then(|()| command::run(&job, &link, reader));
+    let outcome = root::enter(&job).and_then(|host_devices| {
+        system::configure(&job)?;
+        let streams = Streams::new(&job, &host_devices).context("cannot make the streams")?;
+        command::run(&job, streams, &link, reader)
+    });
     let exit = match outcome {
         Ok(status) => Message::Exit { status, failure: None },
         Err(Failure { status, message }) => Message::Exit { status, failure: Some(message) },

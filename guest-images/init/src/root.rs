@@ -3,7 +3,7 @@
 //! The read-only mounts here only make the guest's view truthful. The host enforces the rules.
 
 use std::ffi::CStr;
-use std::fs;
+use std::fs::{self, File};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
@@ -45,10 +45,12 @@ pub fn mount(kind: &str, target: impl AsRef<Path>, options: &CStr) -> Result<()>
         .context(format_args!("cannot mount {kind} in the guest"))
 }
 
-pub fn enter(job: &Job) -> Result<()> {
+/// Returns `/dev` of the host's file system, which the new root hides.
+pub fn enter(job: &Job) -> Result<File> {
     make_folder(Path::new(HOST))?;
     rustix::mount::mount(FILE_SYSTEM_TAG, HOST, "virtiofs", MountFlags::NODEV, None)
         .context("cannot mount the host's files")?;
+    let host_devices = File::open(under(HOST, "/dev")).context("cannot open the host's files")?;
 
     let mut shares = job.mounts.iter();
     shares.next().map_or(Ok(()), bind)?;
@@ -75,7 +77,8 @@ pub fn enter(job: &Job) -> Result<()> {
     }
     job.folders.iter().try_for_each(|folder| make_folder(folder))?;
     rustix::process::chdir(&job.directory)
-        .context(format_args!("cannot enter {}", job.directory.display()))
+        .context(format_args!("cannot enter {}", job.directory.display()))?;
+    Ok(host_devices)
 }
 
 fn bind(share: &Mount) -> Result<()> {

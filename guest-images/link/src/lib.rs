@@ -11,7 +11,7 @@ mod tests;
 mod wire;
 
 pub use link::Link;
-pub use message::{Job, Message, Mount, Stream, WindowSize};
+pub use message::{Carrier, Job, Message, Mount, Stream, WindowSize};
 
 /// The virtio-fs tag of the host's files.
 pub const FILE_SYSTEM_TAG: &str = "perfvisor";

@@ -18,6 +18,20 @@ pub enum Stream {
     Error,
 }
 
+/// What kind of file a stream is in the guest. Programs act on it, so it follows the host's kind.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Carrier {
+    /// A pipe, joined to the link.
+    #[default]
+    Pipe,
+    /// A socket, joined to the link.
+    Socket,
+    /// `/dev/null`.
+    Null,
+    /// `/dev/stdin` or `/dev/stdout` of the host's file system.
+    File,
+}
+
 /// The size of a terminal, in characters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct WindowSize {
@@ -51,7 +65,13 @@ pub struct Job {
     pub mounts: Vec<Mount>,
     /// Folders to make among the guest's own, because the environment names them.
     pub folders: Vec<PathBuf>,
-    /// Present if the input and the output are a terminal.
+    /// What carries the input.
+    pub input: Carrier,
+    /// Where the input starts, if it is a file.
+    pub input_offset: u64,
+    /// What carries the output.
+    pub output: Carrier,
+    /// Present if a terminal carries both instead.
     pub terminal: Option<WindowSize>,
     /// Whether errors go to the output, so that the two stay in order.
     pub merges_errors: bool,
@@ -70,6 +90,8 @@ pub enum Message {
     Signal(u8),
     /// To the guest: the terminal has changed its size.
     Resize(WindowSize),
+    /// To the host: the command has left its input, a file, at this position.
+    InputOffset(u64),
     /// To the host: the streams have ended, and the files are written.
     Exit {
         /// The status for Perfvisor to exit with.
@@ -100,6 +122,9 @@ wire_struct!(Job {
     umask,
     mounts,
     folders,
+    input,
+    input_offset,
+    output,
     terminal,
     merges_errors,
     now
@@ -116,6 +141,17 @@ impl Wire for Stream {
     }
 }
 
+impl Wire for Carrier {
+    fn put(&self, out: &mut Vec<u8>) {
+        out.push(*self as u8);
+    }
+
+    fn take(input: &mut &[u8]) -> io::Result<Self> {
+        let index = usize::from(u8::take(input)?);
+        [Self::Pipe, Self::Socket, Self::Null, Self::File].get(index).copied().ok_or_else(malformed)
+    }
+}
+
 const READY: u8 = 0;
 const START: u8 = 1;
 const SIGNAL: u8 = 2;
@@ -125,6 +161,7 @@ const DATA: u8 = 5;
 const END: u8 = 6;
 const CREDIT: u8 = 7;
 const REFUSE: u8 = 8;
+const INPUT_OFFSET: u8 = 9;
 
 impl Wire for Frame {
     fn put(&self, out: &mut Vec<u8>) {
@@ -137,6 +174,7 @@ impl Wire for Frame {
             Self::Message(Message::Start(job)) => tagged(out, START, job),
             Self::Message(Message::Signal(signal)) => tagged(out, SIGNAL, signal),
             Self::Message(Message::Resize(size)) => tagged(out, RESIZE, size),
+            Self::Message(Message::InputOffset(offset)) => tagged(out, INPUT_OFFSET, offset),
             Self::Message(Message::Exit { status, failure }) => {
                 tagged(out, EXIT, status);
                 failure.put(out);
@@ -157,6 +195,7 @@ impl Wire for Frame {
             START => Self::Message(Message::Start(Wire::take(input)?)),
             SIGNAL => Self::Message(Message::Signal(Wire::take(input)?)),
             RESIZE => Self::Message(Message::Resize(Wire::take(input)?)),
+            INPUT_OFFSET => Self::Message(Message::InputOffset(Wire::take(input)?)),
             EXIT => {
                 let (status, failure) = Wire::take(input)?;
                 Self::Message(Message::Exit { status, failure })

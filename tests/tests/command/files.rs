@@ -55,7 +55,10 @@ fn the_guest_writes_to_its_shares_and_nowhere_else() {
         // The same with no read-only mount in the way, so that only the host can refuse.
         .step("mount", "mkdir /run/raw; mount -t virtiofs perfvisor /run/raw")
         .step("raw attempts", &format!("ROOT=/run/raw WORK=/run/raw$PWD\n{attempts}"))
-        .step("raw hidden", r#"cd /run/raw; find proc sys dev run; test ! -e "./$UNSHARED""#)
+        .step(
+            "raw hidden",
+            r#"cd /run/raw; test ! -e dev/null; find proc sys dev run; test ! -e "./$UNSHARED""#,
+        )
         .run();
     run.success();
 

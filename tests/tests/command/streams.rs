@@ -1,7 +1,11 @@
 //! Arguments, the environment, the standard streams, signals and the exit status.
 
 use std::ffi::OsStr;
+use std::io::{self, Write};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 use std::time::Duration;
@@ -56,6 +60,51 @@ fn a_pipeline_behaves_as_on_the_host() {
 
     assert_eq!(run.success().stdout(), "out 1\nerr 1\nout 2\nerr 2\nout 3\nerr 3\ny\n");
     assert_eq!(scratch.read("status"), format!("{}\n", 128 + Signal::PIPE.as_raw()));
+}
+
+#[test]
+fn redirected_files_stay_files() {
+    let kernel = need!(Kernel::find(Series::V6_12));
+    let scratch = Scratch::new();
+    scratch.write("in", "host's\nguest's\nleft\n");
+    let long = "0123456789\n".repeat(200_000);
+    scratch.write("long", &long);
+    let guest = r#"
+        read -r line; echo "$line"
+        echo error >&2
+        echo reopened > /dev/stdout
+        test -f /dev/stdin && test -f /dev/stdout && wc -c < /dev/stdin
+        cat long
+    "#;
+    let host =
+        r#"{ read -r _; echo before; "$0" --kernel "$1" -- sh -c "$2"; cat; } <in >out 2>&1"#;
+    let mut shell = Command::new("sh");
+    shell.args(["-c", host]).arg(perfvisor()).arg(kernel.image()).arg(guest);
+    Vm::with_process(shell).dir(scratch.path()).run().success();
+
+    let output = scratch.read("out");
+    let expected = format!("before\nguest's\nerror\nreopened\n20\n{long}left\n");
+    assert!(output == expected, "{output:.200}");
+}
+
+#[test]
+fn sockets_stay_sockets() {
+    let kernel = need!(Kernel::find(Series::V6_12));
+    let scratch = Scratch::new();
+    let (mut ours, theirs) = UnixStream::pair().unwrap();
+    let mut vm = Command::new(perfvisor())
+        .args(["--timeout", "500", "--kernel"])
+        .arg(kernel.image())
+        .args(["--", "sh", "-c", "test -S /dev/stdin && test -S /dev/stdout && tr a-z A-Z"])
+        .current_dir(scratch.path())
+        .stdin(OwnedFd::from(theirs.try_clone().unwrap()))
+        .stdout(OwnedFd::from(theirs))
+        .spawn()
+        .unwrap();
+    ours.write_all(b"hello").unwrap();
+    ours.shutdown(Shutdown::Write).unwrap();
+    assert_eq!(io::read_to_string(ours).unwrap(), "HELLO");
+    assert!(vm.wait().unwrap().success());
 }
 
 #[test]

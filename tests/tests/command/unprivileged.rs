@@ -32,7 +32,9 @@ fn an_ordinary_user_records_a_profile_that_the_host_can_read() {
     host(shell.current_dir(scratch.path())).success();
 
     let mut user = rustix::process::geteuid().as_raw();
-    let mut process = Command::new(scratch.join("perfvisor"));
+    // Given a pipe for a stream, perf would use it in place of perf.data.
+    let mut process = Command::new("sh");
+    process.args(["-c", r#"exec ./perfvisor "$@" > log"#, "sh"]);
     if user == 0 {
         user = SOMEBODY;
         host(Command::new("chown").args(["-R", &format!("{user}:{user}")]).arg(scratch.path()))
@@ -50,7 +52,8 @@ fn an_ordinary_user_records_a_profile_that_the_host_can_read() {
         .run();
 
     // perf refuses to read a file that belongs to somebody else.
-    assert_eq!(run.success().stdout(), "0:0\n0:0\n0:0\ncycles:u\n");
+    run.success();
+    assert_eq!(scratch.read("log"), "0:0\n0:0\n0:0\ncycles:u\n");
     assert_eq!(fs::metadata(scratch.join("perf.data")).unwrap().uid(), user);
     let mut report = Command::new(perf);
     report.args(["script", "--force", "-F", "ip,sym,dso"]).current_dir(scratch.path());

@@ -65,7 +65,8 @@ pub fn run(
     guest: &GuestOptions,
     options: &CommandOptions,
 ) -> Result<Ending> {
-    let (exports, job) = job::plan(&options.command, &options.share)?;
+    let (exports, mut job) = job::plan(&options.command, &options.share)?;
+    let stdio = streams::choose_carriers(&mut job)?;
     let limits = server_limits(config, job.mounts.len())?;
     let kernel_path = guest.kernel.clone().map_or_else(kernel::find_default, Ok)?;
     log::info!("the kernel is {}", kernel_path.display());
@@ -88,7 +89,10 @@ pub fn run(
 
     let (port, socket) = Port::new().context("cannot create a socket pair")?;
     plug_in(&mut machine, port)?;
-    plug_in(&mut machine, FileSystem::new(link::FILE_SYSTEM_TAG, exports, limits))?;
+    plug_in(
+        &mut machine,
+        FileSystem::new(link::FILE_SYSTEM_TAG, exports, limits).with_stdio(stdio),
+    )?;
     let create = |path| crate::host::console::create_file(path, [&kernel_path]);
     let transcript = Transcript::default();
     let output = Box::new(transcript.writer(guest.console.as_deref().map(create).transpose()?));

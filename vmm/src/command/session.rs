@@ -9,7 +9,8 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use devices::lock;
-use link::{Job, Link, Message, Stream};
+use link::{Carrier, Job, Link, Message, Stream};
+use rustix::fs::SeekFrom;
 
 use super::streams::{self, Blocking, Keys};
 use crate::diagnostics;
@@ -100,7 +101,12 @@ impl Shared {
             self.spawn("stderr", |shared| shared.write_out(Stream::Error, Blocking(io::stderr())))?,
         ];
 
-        let last = self.link.receive(&mut reader);
+        let mut last = self.link.receive(&mut reader);
+        if let Ok(Message::InputOffset(offset)) = last {
+            // Whoever reads the file after us goes on from where the command stopped.
+            let _ = rustix::fs::seek(io::stdin(), SeekFrom::Start(offset));
+            last = self.link.receive(&mut reader);
+        }
         self.link.close();
         for writer in writers {
             let _ = writer.join();
@@ -124,6 +130,7 @@ impl Shared {
         if terminal.is_some() {
             self.follow_window()?;
         }
+        let is_input_linked = matches!(job.input, Carrier::Pipe | Carrier::Socket);
         let merges_errors = streams::are_output_and_errors_one_file();
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let start = Message::Start(Job { terminal, merges_errors, now, ..job });
@@ -133,7 +140,10 @@ impl Shared {
         ensure!(matches!(*phase, Phase::Booting), "the run is over");
         let raw_mode = terminal.map(|_| RawMode::enter()).transpose()?;
         *phase = Phase::Running { _raw_mode: raw_mode };
-        self.spawn("stdin", move |shared| shared.read_in(terminal.is_some())).map(drop)
+        if is_input_linked {
+            self.spawn("stdin", move |shared| shared.read_in(terminal.is_some()))?;
+        }
+        Ok(())
     }
 
     fn read_in(&self, is_terminal: bool) {
@@ -146,10 +156,7 @@ impl Shared {
         } else {
             self.link.send_stream(Stream::Input, input)
         };
-        // `nohup` opens the input for writing only, to say that there is none.
-        if let Err(error) = result
-            && error.raw_os_error() != Some(libc::EBADF)
-        {
+        if let Err(error) = result {
             log::warn!("the command's input ends early: {error}");
         }
     }

@@ -4,8 +4,11 @@ use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use link::WindowSize;
+use anyhow::{Context, Result};
+use devices::virtio::fs::Stdio;
+use link::{Carrier, Job, WindowSize};
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::FileType;
 use rustix::io::Errno;
 use rustix::termios::{tcgetpgrp, tcgetwinsize};
 
@@ -13,6 +16,41 @@ const CTRL_C: u8 = 0x03;
 /// This many Ctrl-Cs in a row, within this time, are for us and not for the guest.
 const ESCAPE_PRESSES: usize = 3;
 const ESCAPE_TIME: Duration = Duration::from_secs(2);
+
+/// Settles what carries the input and the output, should they not get a terminal, and returns those
+/// that the file server is to serve.
+pub fn choose_carriers(job: &mut Job) -> Result<Stdio> {
+    job.input = match kind_of(io::stdin()) {
+        None => Carrier::Null,
+        Some(FileType::RegularFile) => Carrier::File,
+        Some(FileType::Fifo) => Carrier::Pipe,
+        Some(_) => Carrier::Socket,
+    };
+    job.output = match kind_of(io::stdout()) {
+        None => Carrier::Null,
+        Some(FileType::Fifo) => Carrier::Pipe,
+        Some(FileType::Socket) => Carrier::Socket,
+        Some(_) => Carrier::File,
+    };
+    let mut served = Stdio::default();
+    if job.input == Carrier::File {
+        job.input_offset = rustix::fs::tell(io::stdin()).unwrap_or(0);
+        let input = io::stdin().as_fd().try_clone_to_owned();
+        served.input = Some(input.context("cannot duplicate standard input")?);
+    }
+    if job.output == Carrier::File {
+        served.output = Some(Box::new(Blocking(io::stdout())));
+    }
+    Ok(served)
+}
+
+/// `None` for `/dev/null`.
+fn kind_of(stream: impl AsFd) -> Option<FileType> {
+    let status = rustix::fs::fstat(stream).ok()?;
+    let kind = FileType::from_raw_mode(status.st_mode);
+    let is_null = kind == FileType::CharacterDevice && status.st_rdev == rustix::fs::makedev(1, 3);
+    (!is_null).then_some(kind)
+}
 
 /// Whether touching standard input would suspend us: it is a terminal, and another job has it.
 pub fn is_in_background() -> bool {

@@ -63,8 +63,10 @@ pub const FATTR_ATIME_NOW: u32 = 1 << 7;
 pub const FATTR_MTIME_NOW: u32 = 1 << 8;
 
 // Flags of `OpenOut`.
+pub const FOPEN_DIRECT_IO: u32 = 1 << 0;
 pub const FOPEN_KEEP_CACHE: u32 = 1 << 1;
 pub const FOPEN_CACHE_DIR: u32 = 1 << 3;
+pub const FOPEN_STREAM: u32 = 1 << 4;
 
 /// In `WriteIn::write_flags`: the data comes from the page cache, and not from a `write` call.
 pub const FUSE_WRITE_CACHE: u32 = 1 << 0;

@@ -16,7 +16,7 @@ use super::names::Name;
 use super::nodes::NodeId;
 use super::server::{MAX_TRANSFER, Server, put};
 
-/// A stand-in folder has nothing to open.
+/// A stand-in folder has nothing to open, and neither has a standard stream.
 const STAND_IN_HANDLE: u64 = 0;
 const DIRENT_ALIGNMENT: usize = 8;
 /// How far `st_mode`'s type bits lie above `d_type`'s.
@@ -43,6 +43,24 @@ fn writes(flags: OFlags) -> bool {
 /// The host reads an offset of -1 as "the current position".
 fn file_offset(offset: u64) -> Result<u64> {
     i64::try_from(offset).map(|_| offset).map_err(|_| Errno::INVAL)
+}
+
+pub fn read_at(file: &OwnedFd, request: &ReadIn, out: &mut Vec<u8>) -> Result<()> {
+    if request.size > MAX_TRANSFER {
+        return Err(Errno::INVAL);
+    }
+    let (start, offset) = (out.len(), file_offset(request.offset)?);
+    out.resize(start + request.size as usize, 0);
+    // The guest takes a short read for the end of the file.
+    let mut end = start;
+    while end < out.len() {
+        match rustix::io::pread(file, &mut out[end..], offset + (end - start) as u64)? {
+            0 => break,
+            length => end += length,
+        }
+    }
+    out.truncate(end);
+    Ok(())
 }
 
 impl Server {
@@ -123,22 +141,7 @@ impl Server {
     }
 
     pub fn read(&self, request: &ReadIn, out: &mut Vec<u8>) -> Result<()> {
-        let file = self.file(request.fh)?;
-        if request.size > MAX_TRANSFER {
-            return Err(Errno::INVAL);
-        }
-        let (start, offset) = (out.len(), file_offset(request.offset)?);
-        out.resize(start + request.size as usize, 0);
-        // The guest takes a short read for the end of the file.
-        let mut end = start;
-        while end < out.len() {
-            match rustix::io::pread(file, &mut out[end..], offset + (end - start) as u64)? {
-                0 => break,
-                length => end += length,
-            }
-        }
-        out.truncate(end);
-        Ok(())
+        read_at(self.file(request.fh)?, request, out)
     }
 
     pub fn write(&self, request: &WriteIn, data: &[u8]) -> Result<WriteOut> {

@@ -15,6 +15,7 @@ mod files;
 mod names;
 mod nodes;
 mod server;
+mod stdio;
 #[cfg(test)]
 mod tests;
 
@@ -23,6 +24,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 pub use exports::{ExportError, Exports, NEVER_EXPORTED, PRIVATE, Share};
 pub use server::Limits;
 use server::Server;
+pub use stdio::Stdio;
 
 use super::{Description, Device, DriverError, Interest, Virtqueue};
 
@@ -44,6 +46,12 @@ impl FileSystem {
     pub fn new(tag: &'static str, exports: Exports, limits: Limits) -> Self {
         assert!(tag.len() <= TAG_SIZE, "the tag {tag:?} is too long");
         Self { tag, server: Server::new(exports, limits), request: Vec::new(), reply: Vec::new() }
+    }
+
+    /// Also serves these standard streams.
+    pub fn with_stdio(mut self, stdio: Stdio) -> Self {
+        self.server.stdio = stdio;
+        self
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rustix::fs::{AtFlags, FileType, RenameFlags, Statx};
 use rustix::io::{Errno, Result};
 
-use super::abi::{EntryOut, LinkIn, MkdirIn, MknodIn};
+use super::abi::{EntryOut, LinkIn, MkdirIn, MknodIn, ROOT_ID};
 use super::attributes::harmless_mode;
 use super::exports::{Identity, file_type, open_path, status, status_at};
 use super::nodes::{Key, NodeId};
@@ -46,6 +46,9 @@ impl Server {
     }
 
     pub fn lookup(&mut self, parent: NodeId, Name(name): Name<'_>) -> Result<EntryOut> {
+        if self.nodes.fixed_entry(ROOT_ID, c"dev") == Some(parent) {
+            return self.stdio.lookup(name.to_bytes());
+        }
         let (nodeid, attr) = match self.nodes.fixed_entry(parent, name) {
             Some(id) => (id, self.getattr(id)?.attr),
             None => {

@@ -13,6 +13,7 @@ use super::exports::Exports;
 use super::files::Handle;
 use super::names::Name;
 use super::nodes::Nodes;
+use super::stdio::Stdio;
 
 const PAGE_SIZE: u32 = 4096;
 /// The most that one request reads or writes.
@@ -58,6 +59,7 @@ pub struct Server {
     pub handles: HashMap<u64, Handle>,
     pub next_handle: u64,
     pub translator: Translator,
+    pub stdio: Stdio,
 }
 
 impl Server {
@@ -67,6 +69,7 @@ impl Server {
             handles: HashMap::new(),
             next_handle: 1,
             translator: Translator::new(&exports),
+            stdio: Stdio::default(),
             exports,
             limits,
         }
@@ -124,6 +127,7 @@ impl Server {
     ) -> Result<()> {
         let node = header.nodeid;
         match header.opcode {
+            _ if Stdio::serves(header) => self.stdio.serve(header, body, out)?,
             FUSE_INIT => put(out, self.init(body.take()?)?),
             FUSE_DESTROY => self.reset(),
             FUSE_STATFS => put(out, self.statfs(node)?),
@@ -157,7 +161,7 @@ impl Server {
             }
             FUSE_READ => self.read(&body.take()?, out)?,
             FUSE_READDIR => self.readdir(node, &body.take()?, out)?,
-            FUSE_WRITE => put(out, self.write(&body.take()?, body.0)?),
+            FUSE_WRITE => put(out, self.write(&body.take()?, body.rest())?),
             FUSE_FALLOCATE => self.fallocate(&body.take()?)?,
             FUSE_LSEEK => put(out, self.lseek(&body.take()?)?),
             FUSE_FSYNC | FUSE_FSYNCDIR => self.fsync(&body.take()?)?,
@@ -197,10 +201,14 @@ pub fn put(out: &mut Vec<u8>, message: impl IntoBytes + Immutable) {
 }
 
 /// The part of a request that has not been decoded yet.
-struct Body<'a>(&'a [u8]);
+pub struct Body<'a>(&'a [u8]);
 
 impl<'a> Body<'a> {
-    fn take<T: FromBytes>(&mut self) -> Result<T> {
+    pub fn rest(&self) -> &'a [u8] {
+        self.0
+    }
+
+    pub fn take<T: FromBytes>(&mut self) -> Result<T> {
         let (value, rest) = T::read_from_prefix(self.0).map_err(|_| Errno::INVAL)?;
         self.0 = rest;
         Ok(value)

@@ -3,7 +3,7 @@
 use std::os::unix::fs::PermissionsExt;
 
 use super::*;
-use crate::virtio::fs::ExportError;
+use crate::virtio::fs::{ExportError, Stdio};
 
 fn mode_on_host(client: &Client, path: &str) -> u32 {
     fs::symlink_metadata(client.host(path)).unwrap().mode() & 0o7777
@@ -305,4 +305,26 @@ fn malformed_requests_are_refused() {
     assert_eq!(client.call(9999, ROOT_ID, &[]), Err(Errno::NOSYS));
     let endless = BatchForgetIn { count: u32::MAX, dummy: 0 };
     assert_eq!(client.send(FUSE_BATCH_FORGET, 0, &[endless.as_bytes()]), []);
+}
+
+#[test]
+fn the_standard_streams_work_in_one_direction_only() {
+    let mut client = Client::with(&[("/", true)], ROOMY);
+    assert_eq!(client.walk("dev/stdin"), Err(Errno::NOENT));
+    let open = |path| fs::File::options().read(true).append(true).open(client.host(path)).unwrap();
+    let (input, output) = (open("tmp/secret"), open("run/secret"));
+    client.server.stdio = Stdio { input: Some(input.into()), output: Some(Box::new(output)) };
+    let (input, output) = (client.node("dev/stdin"), client.node("dev/stdout"));
+    let read = ReadIn { size: 100, ..ReadIn::default() };
+    let write = WriteIn { size: 1, ..WriteIn::default() };
+
+    assert_eq!(client.call(FUSE_READ, input, &[read.as_bytes()]).unwrap(), b"tmp/secret");
+    assert_eq!(client.call(FUSE_WRITE, input, &[write.as_bytes(), b"!"]), Err(Errno::BADF));
+    assert_eq!(client.truncate(input), Err(Errno::BADF));
+    assert_eq!(client.link(input, ROOT_ID, "mine"), Err(Errno::STALE));
+    assert_eq!(client.call(FUSE_READ, output, &[read.as_bytes()]), Err(Errno::BADF));
+    client.truncate(output).unwrap();
+    client.call(FUSE_WRITE, output, &[write.as_bytes(), b"!"]).unwrap();
+    assert_eq!(fs::read(client.host("tmp/secret")).unwrap(), b"tmp/secret");
+    assert_eq!(fs::read(client.host("run/secret")).unwrap(), b"run/secret!");
 }
