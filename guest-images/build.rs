@@ -2,11 +2,13 @@
 
 mod build {
     pub mod builtin;
+    pub mod driver;
     pub mod linux;
     pub mod program;
 }
 
 fn main() {
     build::builtin::build();
+    build::driver::list_sources();
     build::linux::build();
 }

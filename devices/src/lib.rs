@@ -4,16 +4,19 @@
 
 pub mod access;
 pub mod apic;
+pub mod command;
 pub mod fw_cfg;
 pub mod guest_log;
 pub mod ioapic;
 mod msi;
 pub mod pci;
+pub mod perfmon;
 mod ram;
 pub mod rtc;
 pub mod serial;
 mod sync;
 pub mod system_control;
+pub mod traffic;
 pub mod virtio;
 
 pub use msi::{Msi, MsiSink};

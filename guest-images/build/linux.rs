@@ -11,7 +11,7 @@ use std::{env, fs};
 use super::program::source;
 
 /// Each package, whose binary has the same name, and its folder.
-const PACKAGES: [(&str, &str); 1] = [("perfvisor-init", "init")];
+const PACKAGES: [(&str, &str); 2] = [("perfvisor-init", "init"), ("vprof", "vprof")];
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 const PROFILE: &str = "guest";
 

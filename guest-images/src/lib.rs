@@ -6,6 +6,12 @@ pub static BUILTIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/builtin"))
 /// The first process of a guest that runs a host command: a static Linux executable.
 pub static INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/perfvisor-init"));
 
+/// The guest's tool for the profiler devices: a static Linux executable.
+pub static VPROF: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/vprof"));
+
+/// The name and text of each source file of the devices' Linux driver, its generated header aside.
+pub static DRIVER_SOURCES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/driver.rs"));
+
 // `build.rs` compiles the guests. These never-enabled modules only lead `cargo fmt` to their source.
 #[cfg(false)]
 #[path = "../builtin/main.rs"]

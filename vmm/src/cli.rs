@@ -54,6 +54,12 @@ pub enum Tool {
         #[arg(value_parser = fetch::parse_series)]
         series: Option<String>,
     },
+    /// Write out vprof and the source of the devices' driver, for a guest of your own
+    GuestTools {
+        /// Where to put them
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+    },
 }
 
 /// What to boot, and where its console goes.

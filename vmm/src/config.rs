@@ -9,6 +9,7 @@ use clap::{Args, ValueEnum};
 use cpuid::{MAX_VCPUS, ParsePmuModelError, PmuModel};
 
 use crate::handover::Mode;
+use crate::profilers::options::{self, DeviceConfig};
 
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
@@ -37,6 +38,9 @@ pub struct MachineConfig {
     /// The guest's RAM, such as 512M or 4G
     #[arg(long, value_name = "SIZE", default_value = "512M", allow_hyphen_values = true)]
     pub memory: MemorySize,
+
+    #[arg(long = "device", value_name = "NAME[,POLICY...]", help = options::help())]
+    pub devices: Vec<DeviceConfig>,
 
     /// End the run with status 124 after this long
     #[arg(long, value_name = "SECONDS")]

@@ -12,6 +12,7 @@ mod host;
 mod kvm;
 mod lbr_switch;
 mod machine;
+mod profilers;
 mod standalone;
 mod stats;
 mod vcpu;
@@ -37,6 +38,7 @@ fn run(cli: Cli) -> Result<Ending> {
     match cli.tool {
         Some(Tool::Doctor) => kvm::doctor::run(),
         Some(Tool::FetchKernel { series }) => command::fetch::run(series.as_deref()),
+        Some(Tool::GuestTools { folder }) => profilers::guest_tools::run(&folder),
         None if cli.command.is_given() => command::run(&cli.machine, &cli.guest, &cli.command),
         None => standalone::run(&cli.machine, &cli.guest),
     }

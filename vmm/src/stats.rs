@@ -68,6 +68,12 @@ counters! {
     }
 }
 
+impl Exits {
+    pub fn total(&self) -> u64 {
+        self.rows().map(|(_, count)| count).sum()
+    }
+}
+
 /// One vCPU's figures, or the sum of several.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Stats {
@@ -171,7 +177,7 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let exits = [("exits", self.exits.rows().map(|(_, count)| count).sum())];
+        let exits = [("exits", self.exits.total())];
         let reasons = self.exits.rows().filter(|&(_, count)| count != 0);
         let traps = [("MSR traps", self.msr_traps)];
         for (label, count) in

@@ -15,8 +15,10 @@ const PACKAGES: &[&str] = &[
     "cpuid",
     "gcc",
     "libc6-dev",
+    "libelf1",
     "linux-perf",
     "llvm-19",
+    "make",
     "qemu-system-x86",
     "xz-utils",
     "zstd",
@@ -78,5 +80,6 @@ fn is_cached(series: &str) -> bool {
         .into_iter()
         .flatten()
         .flatten()
-        .any(|entry| entry.file_name().to_string_lossy().starts_with(&prefix))
+        .filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix))
+        .any(|entry| entry.path().join("headers").is_dir())
 }

@@ -36,3 +36,9 @@ pub trait PciDevice: Send {
 
 /// A device as the bus holds it. The device's own threads may hold it too.
 pub type SharedPciDevice = Arc<Mutex<dyn PciDevice>>;
+
+/// Writes to a device's MSI-X table, for tests that have no bus.
+#[cfg(test)]
+pub(crate) fn write_msix_table(config: &ConfigSpace, bar: usize, offset: u64, value: u64) {
+    config.msix_in(bar).expect("the BAR holds the table").write_bar(offset, &value.to_le_bytes());
+}

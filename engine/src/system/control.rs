@@ -128,6 +128,7 @@ pub(super) fn hlt(core: &mut Core, _: &Decoded) -> Outcome {
         return outcome;
     }
     core.state.halted = true;
+    core.handover.halts += 1;
     core.end_slice();
     Ok(())
 }

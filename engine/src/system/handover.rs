@@ -31,6 +31,8 @@ pub struct Handover {
     pub stray_rdpmcs: u64,
     /// PAUSE instructions. Each one ends its slice.
     pub pauses: u64,
+    /// How many HLT instructions have halted the vCPU in the engine.
+    pub halts: u64,
     /// Behave as KVM does: PMU MSRs go to the platform, and a planted HLT halts.
     pub standing_in: bool,
     /// The address of an XSAVES or XRSTORS that asked for the LBRs while standing in.

@@ -7,7 +7,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use link::{FILE_SYSTEM_TAG, Job, Mount};
+use link::{FILE_SYSTEM_TAG, Job, Mount, TOOL_FOLDER, TOOL_PATH};
 use rustix::mount::{MountFlags, mount_bind, mount_move, mount_remount};
 
 use crate::error::{Context, Result};
@@ -62,6 +62,11 @@ pub fn enter(job: &Job) -> Result<File> {
         mount(kind, under(NEW_ROOT, target), options)?;
     }
     shares.try_for_each(bind)?;
+    if Path::new(TOOL_FOLDER).exists() {
+        let target = under(NEW_ROOT, TOOL_PATH);
+        make_folder(&target)?;
+        mount_bind(TOOL_FOLDER, target).context("cannot mount Perfvisor's tools in the guest")?;
+    }
 
     // The initramfs cannot be unmounted or pivoted away from, only covered.
     rustix::process::chdir(NEW_ROOT)

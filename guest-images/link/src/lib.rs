@@ -17,5 +17,9 @@ pub use message::{Carrier, Job, Message, Mount, Stream, WindowSize};
 pub const FILE_SYSTEM_TAG: &str = "perfvisor";
 /// The folder of the initramfs whose kernel modules the init loads, in the order of their names.
 pub const MODULE_FOLDER: &str = "/modules";
+/// The folder of the initramfs that holds programs for the command.
+pub const TOOL_FOLDER: &str = "/tools";
+/// Where the command finds those programs. No share can cover `/dev`.
+pub const TOOL_PATH: &str = "/dev/perfvisor-tools";
 /// Starts the line that the init prints on the console when it fails before the link is up.
 pub const CONSOLE_PREFIX: &str = "perfvisor-init: ";

@@ -7,12 +7,15 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::slice;
 
 use anyhow::{Context, Result, bail, ensure};
 use tempfile::TempDir;
 
 use super::kernel::{cache_folder, image_in};
+use super::{headers, modules};
 use crate::ending::Ending;
+use crate::profilers::driver;
 
 const WORK_FOLDER: &str = ".fetch";
 const PREFERRED_SERIES: &str = "6.12";
@@ -64,16 +67,35 @@ fn fetch_kernel(series: Option<&str>) -> Result<PathBuf> {
     let image = image_in(&destination, release);
     if image.exists() {
         eprintln!("Linux {release} is cached already.");
-        return Ok(image);
+    } else {
+        eprintln!("Fetching {package}...");
+        let unpacked = apt.download_and_unpack(slice::from_ref(&package), "kernel")?;
+        ensure!(image_in(&unpacked, release).exists(), "{package} holds no kernel. {ELSEWHERE}");
+        fs::rename(&unpacked, &destination).with_context(|| {
+            let folder = destination.display();
+            format!("cannot put the kernel in {folder}; remove that folder and retry")
+        })?;
     }
-
-    eprintln!("Fetching {package}...");
-    let unpacked = apt.download_and_unpack(&package)?;
-    ensure!(image_in(&unpacked, release).exists(), "{package} holds no kernel. {ELSEWHERE}");
-    fs::rename(&unpacked, &destination).with_context(|| {
-        format!("cannot put the kernel in {}; remove that folder and retry", destination.display())
-    })?;
+    // Only --device needs the driver, so the kernel is of use without it.
+    if let Err(error) = prepare_driver(&apt, &destination, release) {
+        log::warn!("the kernel is cached, but --device will not work with it: {error:#}");
+    }
     Ok(image)
+}
+
+/// Adds the headers to the kernel that is cached in `root`, and builds the devices' driver.
+fn prepare_driver(apt: &Apt, root: &Path, release: &str) -> Result<()> {
+    let modules = modules::folder_under(root, release).context("the package has no modules")?;
+    if !modules.join(driver::HEADERS_LINK).exists() {
+        let package = format!("linux-headers-{release}");
+        eprintln!("Fetching {package}...");
+        let mut packages = apt.dependencies(&package)?;
+        packages.retain(|name| headers::is_part(name));
+        packages.push(package);
+        headers::install(&apt.download_and_unpack(&packages, "headers")?, root, &modules, release)
+            .context("cannot put the kernel's headers in the cache")?;
+    }
+    driver::obtain(release, &modules).map(drop)
 }
 
 /// Waits for other fetches, and makes a working folder inside the cache, so that one rename makes a
@@ -147,29 +169,39 @@ impl<'a> Apt<'a> {
         let prefix =
             format!("{IMAGE_PACKAGE_PREFIX}{}", series.map_or("".into(), |s| format!("{s}.")));
         for meta_package in [&named, DEFAULT_META_PACKAGE] {
-            let mut query = self.command("apt-cache");
-            query.args(["depends", "--option", "APT::Cmd::Pattern-Only=true", meta_package]);
-            let answer = query.stdout(Stdio::piped()).output().context("cannot run apt-cache")?;
-            let answer = String::from_utf8_lossy(&answer.stdout);
-            let mut dependencies =
-                answer.lines().filter_map(|line| line.trim().strip_prefix("Depends: "));
+            let mut dependencies = self.dependencies(meta_package)?.into_iter();
             if let Some(package) = dependencies.find(|name| name.starts_with(&prefix)) {
-                return Ok(Some(package.to_owned()));
+                return Ok(Some(package));
             }
         }
         Ok(None)
     }
 
-    fn download_and_unpack(&self, package: &str) -> Result<PathBuf> {
-        let (download, unpacked) = (self.folder.join("download"), self.folder.join("unpacked"));
+    fn dependencies(&self, package: &str) -> Result<Vec<String>> {
+        let mut query = self.command("apt-cache");
+        query.args(["depends", "--option", "APT::Cmd::Pattern-Only=true", package]);
+        let answer = query.stdout(Stdio::piped()).output().context("cannot run apt-cache")?;
+        let answer = String::from_utf8_lossy(&answer.stdout);
+        let names = answer.lines().filter_map(|line| line.trim().strip_prefix("Depends: "));
+        Ok(names.map(str::to_owned).collect())
+    }
+
+    /// Unpacks all of `packages` into one new folder, called `name`.
+    fn download_and_unpack(&self, packages: &[String], name: &str) -> Result<PathBuf> {
+        let (download, unpacked) = (self.folder.join("download"), self.folder.join(name));
         let status =
-            self.command("apt-get").args(["download", package]).current_dir(&download).status();
-        ensure!(status?.success(), "APT could not fetch {package}; check the network and retry");
-        let archive = fs::read_dir(&download)?.next().context("APT fetched nothing")??.path();
+            self.command("apt-get").arg("download").args(packages).current_dir(&download).status();
+        let names = packages.join(", ");
+        ensure!(status?.success(), "APT could not fetch {names}; check the network and retry");
 
         eprintln!("Unpacking...");
-        let status = Command::new("dpkg-deb").arg("--extract").arg(archive).arg(&unpacked).status();
-        ensure!(status.context("cannot run dpkg-deb")?.success(), "cannot unpack {package}");
+        for archive in fs::read_dir(&download)? {
+            let archive = archive?.path();
+            let status =
+                Command::new("dpkg-deb").arg("--extract").args([&archive, &unpacked]).status();
+            ensure!(status.context("cannot run dpkg-deb")?.success(), "cannot unpack {names}");
+            fs::remove_file(archive)?;
+        }
         Ok(unpacked)
     }
 }

@@ -12,6 +12,8 @@ use rustix::fs::Mode;
 
 /// The guest's HOME: the first of these that no share covers.
 const HOMES: [&str; 2] = ["/run/home", "/dev/shm/home"];
+/// What the C library searches when there is no PATH.
+const DEFAULT_PATH: &str = "/bin:/usr/bin";
 
 /// Reads `DIR`, `DIR:ro` or `DIR:rw`. The last is for a folder whose own name ends in `:ro`.
 fn parse_share(argument: &OsStr) -> Result<Share> {
@@ -102,6 +104,14 @@ fn adapt_environment(
         }
     }
     folders
+}
+
+/// Puts Perfvisor's own programs first on the PATH.
+pub fn put_tools_on_path(environment: &mut Vec<(OsString, OsString)>) {
+    let given = environment.extract_if(.., |(name, _)| name == "PATH").last();
+    let mut path = OsString::from(format!("{}:", link::TOOL_PATH));
+    path.push(given.map_or(DEFAULT_PATH.into(), |(_, value)| value));
+    environment.push(("PATH".into(), path));
 }
 
 /// The mask can only be read by replacing it. No other thread is making files yet.

@@ -2,6 +2,7 @@
 
 mod console;
 pub mod fetch;
+mod headers;
 mod initramfs;
 mod job;
 mod kernel;
@@ -18,6 +19,8 @@ use clap::Args;
 use devices::virtio::fs::{FileSystem, Limits};
 use devices::virtio::{Device, Port, VirtioPci};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+pub use self::kernel::cache_folder;
 
 use self::console::Transcript;
 use self::session::Session;
@@ -77,8 +80,16 @@ pub fn run(
         kernel_path.display()
     );
     let release = kernel::release(kernel.bytes());
-    let modules = modules::collect(&kernel_path, release, options.modules.as_deref())?;
-    let initramfs = initramfs::build(&modules).context("cannot pack the initramfs")?;
+    let mut modules = modules::collect(&kernel_path, release, options.modules.as_deref())?;
+    if !config.devices.is_empty() {
+        modules.push(modules::driver(&kernel_path, release, options.modules.as_deref())?);
+    }
+    // With no device, vprof can still say which one to add.
+    let has_vprof = !config.devices.is_empty() || options.command[0] == "vprof";
+    if has_vprof {
+        job::put_tools_on_path(&mut job.environment);
+    }
+    let initramfs = initramfs::build(&modules, has_vprof).context("cannot pack the initramfs")?;
 
     // Each byte on the console costs the guest several port accesses.
     let quiet = guest.console.is_none().then_some("quiet");

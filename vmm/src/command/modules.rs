@@ -11,6 +11,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use object::{Object, ObjectSection};
 
+use crate::profilers::driver;
+
 const NEEDED: [&str; 3] = ["virtio_pci", "virtio_console", "virtiofs"];
 const EXTENSIONS: [&str; 4] = [".ko", ".ko.xz", ".ko.zst", ".ko.gz"];
 const BUILT_IN_LIST: &str = "modules.builtin";
@@ -25,11 +27,7 @@ pub struct Module {
 /// A driver that is neither found nor known to be built in is left for the init to miss: only the
 /// running kernel can tell.
 pub fn collect(kernel: &Path, release: Option<&str>, chosen: Option<&Path>) -> Result<Vec<Module>> {
-    let folder = match chosen {
-        Some(chosen) => Some(chosen_folder(chosen, release)?),
-        None => release.and_then(|release| folder_beside(kernel, release)),
-    };
-    let Some(folder) = folder else { return Ok(Vec::new()) };
+    let Some(folder) = find_folder(kernel, release, chosen)? else { return Ok(Vec::new()) };
     log::info!("kernel modules come from {}", folder.display());
 
     let built_in = fs::read_to_string(folder.join(BUILT_IN_LIST)).unwrap_or_default();
@@ -45,6 +43,29 @@ pub fn collect(kernel: &Path, release: Option<&str>, chosen: Option<&Path>) -> R
         }
     }
     Ok(collector.modules)
+}
+
+/// The profiler devices' driver, built for `kernel`.
+pub fn driver(kernel: &Path, release: Option<&str>, chosen: Option<&Path>) -> Result<Module> {
+    let Some((release, folder)) = release.zip(find_folder(kernel, release, chosen)?) else {
+        bail!(
+            "--device needs the kernel's headers, to build its driver; pass --modules a folder \
+             whose `{}` leads to them",
+            driver::HEADERS_LINK
+        );
+    };
+    Ok(Module { name: driver::MODULE_NAME.into(), image: driver::obtain(release, &folder)? })
+}
+
+fn find_folder(
+    kernel: &Path,
+    release: Option<&str>,
+    chosen: Option<&Path>,
+) -> Result<Option<PathBuf>> {
+    match chosen {
+        Some(chosen) => chosen_folder(chosen, release).map(Some),
+        None => Ok(release.and_then(|release| folder_beside(kernel, release))),
+    }
 }
 
 /// `--modules` may name the release's own folder, `lib/modules`, or the folder above `lib`.
@@ -66,7 +87,7 @@ fn folder_beside(kernel: &Path, release: &str) -> Option<PathBuf> {
     folder_under(folder.parent()?, release)
 }
 
-fn folder_under(root: &Path, release: &str) -> Option<PathBuf> {
+pub fn folder_under(root: &Path, release: &str) -> Option<PathBuf> {
     let candidates = ["lib/modules", "usr/lib/modules"].map(|way| root.join(way).join(release));
     candidates.into_iter().find(|path| path.is_dir())
 }

@@ -7,9 +7,11 @@ use devices::apic::ApicBus;
 use devices::fw_cfg::{self, FwCfg};
 use devices::ioapic::IoApic;
 use devices::pci::{self, PciBus};
+use devices::perfmon::Activity;
 use devices::rtc::{self, Rtc};
 use devices::serial::{self, Serial};
 use devices::system_control::{self, RESET_CONTROL_PORT, Request};
+use devices::traffic::{Flow, Traffic};
 use devices::{GuestRam, guest_log, lock};
 
 use super::layout::{IO_APIC, PCI_ECAM};
@@ -30,6 +32,8 @@ pub struct Board {
     pub stopper: Stopper,
     pub doorbells: Arc<[Doorbell]>,
     pub halts: HaltWatch,
+    pub activity: Arc<[Activity]>,
+    pub traffic: Arc<Traffic>,
     pub apics: Arc<ApicBus>,
     pub ioapic: Arc<IoApic>,
     pub(super) pci: PciBus,
@@ -41,6 +45,7 @@ pub struct Board {
 
 impl Board {
     pub fn read_port(&self, port: u16, data: &mut [u8]) {
+        self.traffic.add(Flow::PortReads, 1);
         data.fill(OPEN_BUS);
         if is_pci_config(port, data) {
             self.pci.read_port(port, data);
@@ -55,6 +60,7 @@ impl Board {
     }
 
     pub fn write_port(&self, port: u16, data: &[u8]) {
+        self.traffic.add(Flow::PortWrites, 1);
         if is_pci_config(port, data) {
             self.pci.write_port(port, data);
         } else if fw_cfg::PORTS.contains(&port) {
@@ -69,6 +75,7 @@ impl Board {
     }
 
     pub fn read_mmio(&self, address: u64, data: &mut [u8]) {
+        self.traffic.add(Flow::MmioReads, 1);
         if IO_APIC.contains(&address) {
             self.ioapic.read(address - IO_APIC.start, data);
         } else if PCI_ECAM.contains(&address) {
@@ -80,6 +87,7 @@ impl Board {
     }
 
     pub fn write_mmio(&self, address: u64, data: &[u8]) {
+        self.traffic.add(Flow::MmioWrites, 1);
         if IO_APIC.contains(&address) {
             self.ioapic.write(address - IO_APIC.start, data);
         } else if PCI_ECAM.contains(&address) {

@@ -19,7 +19,9 @@ use devices::apic::{ApicBus, CrystalRatio};
 use devices::fw_cfg::FwCfg;
 use devices::ioapic::{EdgeLine, IoApic};
 use devices::pci::{PciBus, SharedPciDevice};
+use devices::perfmon::Activity;
 use devices::serial::{self, Serial};
+use devices::traffic::{CountingSink, Flow, Traffic};
 use devices::{GuestRam, MsiSink, lock};
 use engine::{Cpu, CpuState};
 use vm_memory::GuestAddress;
@@ -103,6 +105,8 @@ impl Machine {
             stopper: Stopper::new().context("cannot create an eventfd")?,
             doorbells,
             halts: HaltWatch::new(config.cpus),
+            activity: (0..config.cpus).map(|_| Activity::default()).collect(),
+            traffic: Arc::default(),
             apics,
             ioapic,
             pci: PciBus::new(layout::PCI_WINDOW),
@@ -111,7 +115,7 @@ impl Machine {
             fw_cfg: Mutex::new(FwCfg::new(config.memory.bytes(), config.cpus.try_into()?)),
             panic_signal: loaded.panic_signal,
         };
-        Ok(Self {
+        let mut machine = Self {
             board,
             accelerator: accelerator.into(),
             choice,
@@ -124,7 +128,9 @@ impl Machine {
             timeout: config.timeout,
             signal_handler: None,
             probes: (0..config.cpus).map(|_| Vec::new()).collect(),
-        })
+        };
+        crate::profilers::plug_in(&mut machine, &config.devices)?;
+        Ok(machine)
     }
 
     /// The guest's RAM, for a device. Executors hear of every write made through it.
@@ -134,7 +140,22 @@ impl Machine {
 
     /// Where a device sends its interrupts.
     pub fn msi_sink(&self) -> Arc<dyn MsiSink> {
-        self.board.apics.clone()
+        Arc::new(CountingSink { sink: self.board.apics.clone(), traffic: self.traffic() })
+    }
+
+    /// The totals of device traffic.
+    pub fn traffic(&self) -> Arc<Traffic> {
+        self.board.traffic.clone()
+    }
+
+    /// Each vCPU's totals.
+    pub fn activity(&self) -> Arc<[Activity]> {
+        self.board.activity.clone()
+    }
+
+    /// The machine's time-stamp counter.
+    pub fn clock(&self) -> Clock {
+        self.board.clock
     }
 
     /// What `--accel auto` took, and why. It has been logged, for those who asked with `-v`.
@@ -153,7 +174,6 @@ impl Machine {
     }
 
     /// Gives each vCPU the probe that `make` returns for its number.
-    #[allow(dead_code)]
     pub fn add_probe<P: Probe + 'static>(&mut self, mut make: impl FnMut(usize) -> P) {
         for (index, probes) in self.probes.iter_mut().enumerate() {
             probes.push(Box::new(make(index)));
@@ -161,7 +181,6 @@ impl Machine {
     }
 
     /// A handle with which any thread can have a running vCPU attend to its probes.
-    #[allow(dead_code)]
     pub fn recaller(&self) -> Recaller {
         Recaller(self.board.doorbells.clone())
     }
@@ -218,8 +237,9 @@ impl Machine {
             ram.expect_unseen_writes();
         }
         // The hook lives in the mapping that `ram` holds, so a strong reference would be a cycle.
-        let watcher = Arc::downgrade(&ram);
+        let (watcher, traffic) = (Arc::downgrade(&ram), board.traffic.clone());
         devices::watch_writes(&board.ram, move |address, length| {
+            traffic.add(Flow::DmaWriteBytes, length as u64);
             if let Some(ram) = watcher.upgrade() {
                 ram.note_write(address, length);
             }

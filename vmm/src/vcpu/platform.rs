@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use devices::apic::{Broadcast, InvalidAccess, LocalApic};
 use devices::guest_log;
+use devices::perfmon::{Activity, Total};
 use engine::{Pending, Platform};
 use vpmu::GeneralProtection;
 
@@ -91,6 +92,10 @@ impl VcpuPlatform {
         result
     }
 
+    fn activity(&self) -> &Activity {
+        &self.board.activity[self.index]
+    }
+
     fn broadcast(&self, broadcast: Option<Broadcast>) {
         match broadcast {
             Some(Broadcast::Ipi(message)) => self.board.apics.deliver(message),
@@ -118,10 +123,12 @@ impl Platform for VcpuPlatform {
     }
 
     fn take_interrupt(&mut self) -> Option<u8> {
-        self.with_apic(|apic, _| apic.acknowledge_interrupt())
+        let vector = self.with_apic(|apic, _| apic.acknowledge_interrupt());
+        vector.inspect(|&vector| self.activity().count_interrupt(vector))
     }
 
     fn take_nmi(&mut self) {
+        self.activity().count(Total::Nmis);
         self.with_apic(|apic, _| apic.take_nmi());
     }
 
@@ -130,14 +137,17 @@ impl Platform for VcpuPlatform {
     }
 
     fn port_read(&mut self, port: u16, data: &mut [u8]) {
+        self.activity().count(Total::PortAccesses);
         self.board.read_port(port, data);
     }
 
     fn port_write(&mut self, port: u16, data: &[u8]) {
+        self.activity().count(Total::PortAccesses);
         self.board.write_port(port, data);
     }
 
     fn mmio_read(&mut self, address: u64, data: &mut [u8]) {
+        self.activity().count(Total::MmioAccesses);
         match self.apic_page_offset(address) {
             Some(offset) => self.with_apic(|apic, now| apic.read_page(offset, data, now)),
             None => self.board.read_mmio(address, data),
@@ -145,6 +155,7 @@ impl Platform for VcpuPlatform {
     }
 
     fn mmio_write(&mut self, address: u64, data: &[u8]) {
+        self.activity().count(Total::MmioAccesses);
         match self.apic_page_offset(address) {
             Some(offset) => {
                 let broadcast = self.with_apic(|apic, now| apic.write_page(offset, data, now));
@@ -155,6 +166,7 @@ impl Platform for VcpuPlatform {
     }
 
     fn read_msr(&mut self, msr: u32) -> Result<u64, GeneralProtection> {
+        self.activity().count(Total::MsrAccesses);
         match msr {
             IA32_TIME_STAMP_COUNTER => Ok(self.tsc()),
             IA32_TSC_ADJUST => Ok(self.tsc_adjust),
@@ -168,6 +180,7 @@ impl Platform for VcpuPlatform {
     }
 
     fn write_msr(&mut self, msr: u32, value: u64) -> Result<(), GeneralProtection> {
+        self.activity().count(Total::MsrAccesses);
         match msr {
             IA32_TIME_STAMP_COUNTER => {
                 self.tsc_adjust = value.wrapping_sub(self.board.clock.now());

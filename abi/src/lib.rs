@@ -1,0 +1,19 @@
+//! The one definition of what the profiler devices, their Linux driver and `vprof` exchange.
+//!
+//! Each module is one `abi!` block. The devices and the tool use its Rust items. The driver's
+//! header comes from [`c_header`], and the manual's reference page from [`reference`].
+
+#![forbid(unsafe_code)]
+
+#[macro_use]
+mod define;
+pub mod ioctl;
+mod render;
+
+pub mod perfmon;
+pub mod transport;
+
+pub use render::{c_header, reference};
+
+/// Every module, each after those whose structures it embeds.
+const SECTIONS: &[&define::Section] = &[&transport::SECTION, &perfmon::SECTION];

@@ -1,0 +1,58 @@
+//! `--device perfmon`: gives the device the machine's totals, and keeps each vCPU's up to date.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use devices::perfmon::{Activity, Perfmon, Policy, Total};
+use engine::Cpu;
+
+use super::options::{DeviceConfig, Kind};
+use crate::machine::{Clock, Machine};
+use crate::stats::Stats;
+use crate::vcpu::{Probe, Tick};
+
+pub const KIND: Kind = Kind { name: "perfmon", permissions: &["attributes"], plug_in };
+
+fn plug_in(machine: &mut Machine, config: &DeviceConfig) -> Result<()> {
+    let policy = Policy { allows_attributes: config.allows("attributes") };
+    let (vcpus, clock, recaller) = (machine.activity(), machine.clock(), machine.recaller());
+    machine.add_probe(|index| Publisher { vcpus: vcpus.clone(), index, clock });
+    super::add_function(machine, 1, |bus| {
+        Perfmon::new(policy, vcpus, bus.traffic, move |vcpu| recaller.recall(vcpu))
+    })
+}
+
+/// Copies out the totals that the executors keep, whenever they give the vCPU back.
+struct Publisher {
+    vcpus: Arc<[Activity]>,
+    index: usize,
+    clock: Clock,
+}
+
+impl Probe for Publisher {
+    fn interval(&mut self) -> Option<Duration> {
+        None
+    }
+
+    /// It asks for no samples, so this is never called.
+    fn sample(&mut self, _cpu: &Cpu, _tick: Tick) -> usize {
+        0
+    }
+
+    fn observe(&mut self, cpu: &Cpu, stats: &Stats) {
+        let nanoseconds =
+            |ticks: u64| (u128::from(ticks) * 1_000_000 / u128::from(self.clock.khz())) as u64;
+        let run_ticks = stats.engine_ticks + stats.native_ticks + stats.switch_ticks;
+        for (total, value) in [
+            (Total::RunTime, nanoseconds(run_ticks)),
+            (Total::EngineTime, nanoseconds(stats.engine_ticks)),
+            (Total::Instructions, cpu.instructions()),
+            (Total::Branches, cpu.branches()),
+            (Total::KvmExits, stats.exits.total()),
+            (Total::Halts, cpu.handover.halts + stats.exits.halt),
+        ] {
+            self.vcpus[self.index].publish(total, value);
+        }
+    }
+}
