@@ -42,6 +42,8 @@ pub fn with_linux_defaults(given: &str) -> (String, PanicSignal) {
     let mut words = Vec::new();
     let mut panic_signal = PanicSignal::None;
     if values("console=").next().is_none() {
+        // The early console prints the backlog as soon as it is parsed, so `quiet` must precede it.
+        words.extend(parameters(given).find(|&word| word == "quiet"));
         // Without an early console, a kernel that dies in its first second says nothing.
         words.extend(["console=ttyS0", "earlycon=uart,io,0x3f8"]);
     }
@@ -79,7 +81,7 @@ mod tests {
             ("", format!("{console} {panic}"), PanicSignal::WarmReset),
             ("console=hvc0 reboot=k", format!("{panic} "), PanicSignal::WarmReset),
             ("-- panic=1", format!("{console} {panic} "), PanicSignal::WarmReset),
-            ("quiet panic=5", format!("{console} "), PanicSignal::None),
+            ("quiet panic=5", format!("quiet {console} "), PanicSignal::None),
             ("reboot=k,warm", format!("{console} "), PanicSignal::None),
         ];
         for (given, defaults, signal) in cases {
