@@ -8,6 +8,8 @@ use crate::cpu::Core;
 /// Running totals of what this vCPU has retired in the engine.
 pub(crate) struct Tally {
     pub instructions: u64,
+    /// Those of the instructions that ran within translated code.
+    pub translated: u64,
     pub branches: u64,
     pub taken_branches: u64,
     pub conditional_branches: u64,
@@ -25,6 +27,7 @@ impl Default for Tally {
     fn default() -> Self {
         Self {
             instructions: 0,
+            translated: 0,
             branches: 0,
             taken_branches: 0,
             conditional_branches: 0,

@@ -134,6 +134,11 @@ impl Cpu {
         self.tally.instructions
     }
 
+    /// How many of those ran within translated code.
+    pub fn translated_instructions(&self) -> u64 {
+        self.tally.translated
+    }
+
     /// How many branches, taken or not, the engine has retired on this vCPU.
     pub fn branches(&self) -> u64 {
         self.tally.branches

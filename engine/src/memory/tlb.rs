@@ -5,7 +5,11 @@
 //! first, so one that crosses a page misses at no extra cost. Translated code reads these tables.
 #![allow(unsafe_code, reason = "a hit yields a pointer into guest RAM")]
 
+use std::alloc::{Layout, handle_alloc_error};
+use std::ops::{Deref, DerefMut};
+
 use rustc_hash::FxHashSet;
+use vm_memory::MmapRegion;
 
 use super::ram::HostPtr;
 use super::{Access, PAGE_MASK, PAGE_SHIFT, PAGE_SIZE, Privilege};
@@ -35,6 +39,36 @@ pub(crate) const BANKS: [Privilege; 3] =
 pub(crate) struct Tables {
     pub frame: Frame,
     pub banks: [Bank; BANKS.len()],
+}
+
+/// [`Tables`] in a mapping of their own, of which only the pages in use become resident. The
+/// allocator would write every byte, to zero a block with their alignment.
+struct LazyTables(MmapRegion);
+
+impl LazyTables {
+    fn new() -> Self {
+        let region = MmapRegion::new(size_of::<Tables>());
+        Self(region.unwrap_or_else(|_| handle_alloc_error(Layout::new::<Tables>())))
+    }
+}
+
+impl Deref for LazyTables {
+    type Target = Tables;
+
+    #[inline(always)]
+    fn deref(&self) -> &Tables {
+        // SAFETY: the mapping is ours alone, page-aligned and large enough. The tables hold only
+        // integers, so the zeros that it starts with are valid.
+        unsafe { &*self.0.as_ptr().cast() }
+    }
+}
+
+impl DerefMut for LazyTables {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Tables {
+        // SAFETY: as in `deref`.
+        unsafe { &mut *self.0.as_ptr().cast() }
+    }
 }
 
 impl Bank {
@@ -78,7 +112,7 @@ pub(crate) struct Source {
 }
 
 pub(crate) struct Tlb {
-    tables: Box<Tables>,
+    tables: LazyTables,
     /// The (bank, slot) of entries that a CR3 write drops, and of those that it keeps.
     local: Vec<(u8, u16)>,
     global: Vec<(u8, u16)>,
@@ -91,8 +125,7 @@ pub(crate) struct Tlb {
 
 impl Tlb {
     pub fn new(frames: usize) -> Self {
-        // SAFETY: the tables hold only integers, for which zero is a valid value.
-        let mut tables: Box<Tables> = unsafe { Box::new_zeroed().assume_init() };
+        let mut tables = LazyTables::new();
         for bank in &mut tables.banks {
             bank.clear(0);
             bank.clear(1);

@@ -17,6 +17,8 @@ mod runtime;
 mod select;
 mod session;
 mod special;
+#[cfg(test)]
+mod tests;
 
 use rustc_hash::FxHashMap;
 

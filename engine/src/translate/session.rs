@@ -40,16 +40,14 @@ impl Translator {
         let end = self.run_to_end(core, blocks, entry);
 
         let counts = Counts(core.tlb.tables().frame.counts);
-        core.tally.instructions += counts.instructions_since(start);
-        core.count_not_taken(counts.not_taken());
+        core.count_translated(counts.instructions_since(start), counts.not_taken());
         if let End::WildBranch = end {
             core.retire_log(counts.taken() - 1);
             return core.undo_branch(counts.taken());
         }
         core.retire_log(counts.taken());
         if let End::Before(site) | End::After(site, _) = end {
-            core.tally.instructions += u64::from(site.instructions);
-            core.count_not_taken(site.not_taken.into());
+            core.count_translated(site.instructions.into(), site.not_taken.into());
         }
         match end {
             End::Before(_) => {
@@ -158,9 +156,11 @@ impl Core<'_> {
         Ok(site.resume)
     }
 
-    fn count_not_taken(&mut self, count: u64) {
-        self.tally.branches += count;
-        self.tally.conditional_branches += count;
+    fn count_translated(&mut self, instructions: u64, not_taken: u64) {
+        self.tally.instructions += instructions;
+        self.tally.translated += instructions;
+        self.tally.branches += not_taken;
+        self.tally.conditional_branches += not_taken;
     }
 
     /// Counts the first `length` branches of the log, and records those that can still matter.
@@ -208,6 +208,7 @@ impl Core<'_> {
         self.state.gpr[RSP] = self.state.gpr[RSP].wrapping_sub_signed(moved);
         self.state.rip = branch.from();
         self.tally.instructions -= 1;
+        self.tally.translated -= 1;
         Err(Fault::GP)
     }
 }

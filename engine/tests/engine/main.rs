@@ -1,4 +1,4 @@
-//! The engine's tests, in one binary so that they share their support code and link once.
+//! The engine's tests on the interpreter, in one binary so that they share their support code and link once.
 
 mod coherence;
 mod exceptions;
@@ -8,3 +8,5 @@ mod paging;
 mod random_bytes;
 mod support;
 mod xsave;
+
+const TRANSLATION: perfvisor_engine::Translation = perfvisor_engine::Translation::Off;

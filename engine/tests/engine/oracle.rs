@@ -133,7 +133,7 @@ fn avx_instructions_match_the_host() {
 }
 
 /// Runs programs with branches, loops and calls. Each runs several times from different states,
-/// so that the engine meets it both cold and hot.
+/// so that the engine meets it both cold and hot, and between runs another vCPU rewrites it.
 fn check_programs(codes: &[Code], seed_count: u64) {
     const RUNS: usize = 6;
     let Some(mut host) = HostCpu::acquire() else { return };
@@ -142,8 +142,13 @@ fn check_programs(codes: &[Code], seed_count: u64) {
     for seed in seeds(seed_count) {
         let mut rng = Rng::with_seed(seed);
         let length = rng.usize(2..40);
-        let program = Program::random(&mut rng, codes, length);
+        let mut program = Program::random(&mut rng, codes, length);
         for run in 0..RUNS {
+            if run > 0
+                && let Some((address, value)) = program.change_a_constant(&mut rng)
+            {
+                guest.store_from_sibling(address, value);
+            }
             let start = UserState::random(&mut rng);
             let outcome = host.run(&program, &start);
             finished += usize::from(outcome.rip == program.end());

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cpuid::{CpuModel, Features};
 use perfvisor_engine::bits::{cr0, cr4, efer, gpr, rflags, seg};
 use perfvisor_engine::{
-    Cpu, CpuState, DescriptorTable, Exception, Exit, Pending, Platform, Ram, Segment,
+    Cpu, CpuState, DescriptorTable, Exception, Exit, Pending, Platform, Ram, Segment, Translation,
 };
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 use vpmu::{GeneralProtection, Vpmu};
@@ -175,6 +175,7 @@ impl Guest {
         let table = Arc::new(model.table().unwrap());
         let xcr0 = table.supported_xcr0();
         let mut cpu = Cpu::new(ram.clone(), table, Vpmu::new(model.pmu()), apic_id);
+        cpu.translation = crate::TRANSLATION;
         let tss = PER_CPU + u64::from(apic_id) * PAGE;
         cpu.state = CpuState {
             cr0: cr0::PE | cr0::MP | cr0::ET | cr0::NE | cr0::WP | cr0::PG,
@@ -273,8 +274,16 @@ impl Guest {
     }
 
     pub fn try_resume(&mut self) -> Result<Exception, Exit> {
+        self.step(1 << 32)
+    }
+
+    /// As `try_resume`, but gives up after `budget` instructions.
+    pub fn step(&mut self, budget: u64) -> Result<Exception, Exit> {
         const FRAME_SIZE: u64 = 5 * 8;
-        let exit = self.cpu.run(&mut self.board, 1 << 32);
+        let mut exit = self.cpu.run(&mut self.board, budget);
+        if exit == Exit::Budget && self.cpu.state.halted {
+            exit = Exit::Halted;
+        }
         let vector = u8::try_from(self.cpu.state.rip.wrapping_sub(HANDLERS + 1));
         let (Exit::Halted, Ok(vector)) = (exit, vector) else { return Err(exit) };
         let frame = self.cpu.state.tr.base + PAGE - FRAME_SIZE;
@@ -297,6 +306,27 @@ impl Guest {
 
     /// Runs the last program again, with the engine's caches warm.
     pub fn rerun_program(&mut self, start: &UserState) -> Result<Outcome, Exit> {
+        self.start_program(start);
+        let vector = self.try_resume()?.vector;
+        let CpuState { gpr, rip, rflags, ref fpu, .. } = self.cpu.state;
+        Ok(Outcome { vector, rip, state: UserState { gpr, rflags, fpu: fpu.0, data: self.data() } })
+    }
+
+    /// Has another vCPU store `value` at the linear `address`.
+    pub fn store_from_sibling(&self, address: u64, value: u32) {
+        /// The last page of `CODE`, which programs do not reach.
+        const OFFSET: u64 = CODE_SIZE as u64 - PAGE;
+        let mut sibling = self.sibling(1);
+        sibling.write(CODE_FRAME + OFFSET, super::assemble!("mov [rdi], eax", "ud2"));
+        let state = &mut sibling.cpu.state;
+        (state.rip, state.gpr[gpr::RDI], state.gpr[gpr::RAX]) =
+            (CODE + OFFSET, address, value.into());
+        sibling.cpu.translation = Translation::Off;
+        assert_eq!(sibling.resume().vector, Exception::UD);
+    }
+
+    /// Sets the registers and the data pages for a run of the last program.
+    pub fn start_program(&mut self, start: &UserState) {
         for (frame, page) in DATA_FRAMES.into_iter().zip(start.data.chunks(PAGE as usize)) {
             self.write(frame, page);
         }
@@ -304,14 +334,14 @@ impl Guest {
         let state = &mut self.cpu.state;
         (state.gpr, state.rflags, state.fpu.0) = (start.gpr, start.rflags, start.fpu);
         state.segments[seg::GS].base = GS_BASE;
+    }
 
-        let vector = self.try_resume()?.vector;
+    pub fn data(&self) -> Vec<u8> {
         let mut data = vec![0; DATA_SIZE];
         for (frame, page) in DATA_FRAMES.into_iter().zip(data.chunks_mut(PAGE as usize)) {
             self.read(frame, page);
         }
-        let CpuState { gpr, rip, rflags, ref fpu, .. } = self.cpu.state;
-        Ok(Outcome { vector, rip, state: UserState { gpr, rflags, fpu: fpu.0, data } })
+        data
     }
 }
 

@@ -25,6 +25,8 @@ pub struct Program {
     bytes: Vec<u8>,
     /// By an instruction's address, the flags that are undefined if the program stops there.
     undefined_flags: BTreeMap<u64, u64>,
+    /// The addresses of 32-bit immediates that may be given any value.
+    constants: Vec<u64>,
 }
 
 impl Program {
@@ -44,6 +46,13 @@ impl Program {
 
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
+    }
+
+    /// Changes one instruction's immediate, now and then. Returns its address and its new value.
+    pub fn change_a_constant(&mut self, rng: &mut Rng) -> Option<(u64, u32)> {
+        let (&address, value) = (rng.choice(&self.constants).filter(|_| rng.bool())?, rng.u32(..));
+        self.bytes[(address - CODE) as usize..][..4].copy_from_slice(&value.to_le_bytes());
+        Some((address, value))
     }
 
     /// The address of the final UD2.
@@ -79,7 +88,8 @@ struct Generator<'a> {
 
 impl<'a> Generator<'a> {
     fn new(rng: &'a mut Rng, fault_odds: u32) -> Self {
-        let program = Program { bytes: Vec::new(), undefined_flags: BTreeMap::new() };
+        let program =
+            Program { bytes: Vec::new(), undefined_flags: BTreeMap::new(), constants: Vec::new() };
         Self { rng, fault_odds, program, undefined: 0 }
     }
 
@@ -162,7 +172,9 @@ impl<'a> Generator<'a> {
             let inner = self.rng.usize(1..=length.min(8));
             let body = |generator: &mut Self| generator.block(codes, inner, depth + 1);
             let slot = DATA + depth * SLOT_SIZE;
-            match self.rng.u8(..8) {
+            match self.rng.u8(..10) {
+                8 => self.constant(body),
+                9 => self.modify_itself(body),
                 0..3 => self.skip_on_condition(body),
                 3 => self.skip_on_count(body),
                 4 | 5 => self.repeat(slot, body),
@@ -170,6 +182,32 @@ impl<'a> Generator<'a> {
             }
             length -= inner;
         }
+    }
+
+    /// Emits `body`, then a load of a constant that the test may change.
+    fn constant(&mut self, body: impl FnOnce(&mut Self)) {
+        body(self);
+        let register = self.any_register().full_register32();
+        self.emit(Instruction::with2(Code::Mov_r32_imm32, register, 0));
+        self.program.constants.push(self.here() - 4);
+    }
+
+    /// Emits `body`, then a store into the very next instruction, and another that undoes it.
+    fn modify_itself(&mut self, body: impl FnOnce(&mut Self)) {
+        body(self);
+        let [source, loaded] = [(); 2].map(|()| self.any_register().full_register32());
+        let store = |target| {
+            Instruction::with2(Code::Mov_rm32_r32, MemoryOperand::with_displ(target, 8), source)
+        };
+        let address = self.emit(store(CODE));
+        self.emit(Instruction::with2(Code::Mov_r32_imm32, loaded, 0));
+        let immediate = self.here() - 4;
+        self.patch(address, store(immediate));
+        self.emit(Instruction::with2(
+            Code::Mov_rm32_imm32,
+            MemoryOperand::with_displ(immediate, 8),
+            0,
+        ));
     }
 
     /// Emits a near jump over `body`. What was undefined on either path is undefined after it.

@@ -1,0 +1,109 @@
+//! Audits the host code made from random guest bytes, without running it.
+
+use std::sync::Arc;
+
+use cpuid::{CpuModel, Features, PmuModel};
+use iced_x86::{
+    Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess,
+    Register, UsedMemory,
+};
+use vm_memory::{GuestAddress, GuestMemoryMmap};
+
+use super::builder::{Builder, Scratch};
+use super::frame::{ANCHOR, slot};
+use super::{LARGEST_CODE, LONGEST_TRANSLATION, Translator};
+use crate::code::Key;
+use crate::decode::Decoded;
+use crate::memory::tlb::Tables;
+use crate::{Cpu, Ram};
+
+/// Whether a host access lies in the vCPU's own tables, whatever a 16-bit index holds.
+fn is_in_tables(memory: &UsedMemory) -> bool {
+    let start = (ANCHOR as u64).wrapping_add(memory.displacement());
+    let reach =
+        if memory.index() == Register::None { 0 } else { 0xFFFF * u64::from(memory.scale()) };
+    memory.base() == Register::RSP && start + reach + 8 <= size_of::<Tables>() as u64
+}
+
+/// Checks one translation, and returns how many accesses to guest RAM it makes.
+fn audit(code: &[u8], guest: &Instruction) -> usize {
+    let mut factory = InstructionInfoFactory::new();
+    // Whether R15 holds what the TLB gave, which is so from its load until it is overwritten.
+    let (mut holds_offset, mut accesses) = (false, 0);
+    for host in Decoder::new(64, code, DecoderOptions::NONE) {
+        let context = || format!("`{host}`, made from `{guest}`");
+        let info = factory.info(&host);
+        assert!(!host.is_invalid() && !host.is_privileged(), "{}", context());
+        match host.flow_control() {
+            FlowControl::Next
+            | FlowControl::UnconditionalBranch
+            | FlowControl::ConditionalBranch => {}
+            FlowControl::IndirectCall => assert_eq!(host.memory_base(), Register::RSP),
+            FlowControl::IndirectBranch if host.op0_register() == Register::RCX => {}
+            _ => assert_eq!(host.memory_displacement32(), slot!(leave).displacement as u32),
+        }
+        for memory in info.used_memory().iter().filter(|memory| !is_in_tables(memory)) {
+            let through_tlb = [memory.base(), memory.index()].contains(&Register::R15);
+            let is_flat = matches!(memory.segment(), Register::DS | Register::SS);
+            assert!(holds_offset && through_tlb && is_flat, "{}", context());
+            accesses += 1;
+        }
+        let reads = [OpAccess::Read, OpAccess::CondRead];
+        for written in info.used_registers().iter().filter(|used| !reads.contains(&used.access())) {
+            match written.register().full_register() {
+                Register::RSP => {
+                    let balanced = [Mnemonic::Pushfq, Mnemonic::Pop, Mnemonic::Call];
+                    assert!(balanced.contains(&host.mnemonic()), "{}", context());
+                }
+                Register::R13 => assert_eq!(host.memory_base(), Register::R13, "{}", context()),
+                Register::R15 => {
+                    let from_r15 = host.memory_index() == Register::R15;
+                    let from_tlb = host.memory_base() == Register::RSP;
+                    holds_offset =
+                        from_r15 && (from_tlb || holds_offset && host.mnemonic() == Mnemonic::Lea);
+                }
+                register => assert!(!register.is_segment_register(), "{}", context()),
+            }
+        }
+    }
+    accesses
+}
+
+#[test]
+fn host_code_reaches_memory_only_through_the_tlb_and_its_own_tables() {
+    const PREFIXES: [&[u8]; 12] = [
+        &[],
+        &[0x66],
+        &[0x67],
+        &[0x64],
+        &[0xF0],
+        &[0x0F],
+        &[0x4D, 0x0F],
+        &[0x66, 0x0F],
+        &[0xF3, 0x0F],
+        &[0x66, 0x0F, 0x38],
+        &[0xC4, 0x42],
+        &[0xC5],
+    ];
+    let model = CpuModel::new(PmuModel::default(), 1, 2_000_000, Features::host());
+    let memory = GuestMemoryMmap::<()>::from_ranges(&[(GuestAddress(0), 4096)]).unwrap();
+    let pmu = vpmu::Vpmu::new(model.pmu());
+    let mut cpu = Cpu::new(Ram::new(memory), Arc::new(model.table().unwrap()), pmu, 0);
+    let Some(mut translator) = Translator::new(&mut cpu) else {
+        return eprintln!("skipped: this host cannot run translated code");
+    };
+    let (mut rng, mut scratch, mut accesses) = (fastrand::Rng::with_seed(0), Scratch::default(), 0);
+    for _ in 0..200_000 {
+        let mut bytes = PREFIXES[rng.usize(..PREFIXES.len())].to_vec();
+        bytes.resize_with(15, || rng.u8(..));
+        let guest = Decoder::new(64, &bytes, DecoderOptions::NONE).decode();
+        let key = Key(0).with_offset(rng.usize(..4096 - 15));
+        let mut builder = Builder::new(&mut translator, &mut scratch, &cpu.host_fpu, key);
+        builder.add(&Decoded::new(&guest));
+        builder.finish();
+        assert!(scratch.code.code.len() * usize::from(LONGEST_TRANSLATION) <= LARGEST_CODE);
+        accesses += audit(&scratch.code.code, &guest);
+        translator.clear(cpu.tlb.tables());
+    }
+    assert!(accesses > 20_000, "only {accesses} guest accesses were seen");
+}

@@ -1,0 +1,22 @@
+//! The engine's tests again, with every block translated before it first runs, and the translator
+//! in lockstep with the interpreter.
+
+#[path = "../engine/coherence.rs"]
+mod coherence;
+#[path = "../engine/exceptions.rs"]
+mod exceptions;
+#[path = "../engine/fpu.rs"]
+mod fpu;
+mod lockstep;
+#[path = "../engine/oracle.rs"]
+mod oracle;
+#[path = "../engine/paging.rs"]
+mod paging;
+#[path = "../engine/random_bytes.rs"]
+mod random_bytes;
+#[path = "../engine/support/mod.rs"]
+mod support;
+#[path = "../engine/xsave.rs"]
+mod xsave;
+
+const TRANSLATION: perfvisor_engine::Translation = perfvisor_engine::Translation::Always;
