@@ -1,8 +1,12 @@
 //! The benchmarks behind `cargo xtask bench`: ratios against a peer, measured in the same run.
 
 mod boot;
+mod jobs;
 mod kvm;
 mod paired;
+mod programs;
+mod qemu;
+mod scaling;
 
 use std::env;
 use std::process::ExitCode;
@@ -15,6 +19,10 @@ type Benchmark = fn(&mut Bench) -> Result<(), Missing>;
 
 const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("boot", boot::run),
+    ("programs", programs::run),
+    ("vcpus", scaling::vcpus),
+    ("growth", scaling::growth),
+    ("memory", scaling::memory),
     ("kvm-overhead", kvm::overhead),
     ("kvm-sample", kvm::sample_cost),
     ("kvm-overlap", kvm::overlap),

@@ -1,0 +1,198 @@
+//! The programs that the speed benchmarks run, and the ways to run one: in Perfvisor, in QEMU,
+//! under callgrind and natively. Every run's output is checked against the native one.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use perfvisor_tests::perf::PerfData;
+use perfvisor_tests::{Kernel, Missing, Scratch, Vm, host, tool};
+
+use crate::qemu;
+
+pub struct Job {
+    pub name: &'static str,
+    /// A shell command that writes its result to standard output.
+    pub script: &'static str,
+    pub cpus: u32,
+}
+
+const fn job(name: &'static str, script: &'static str) -> Job {
+    Job { name, script, cpus: 1 }
+}
+
+pub const BZIP2: Job = job("bzip2", "busybox bzip2 -c numbers");
+pub const GCC: Job = job("gcc -O2", "/usr/bin/gcc -O2 -S -o - large.i");
+
+pub const JOBS: [Job; 11] = [
+    BZIP2,
+    job("gzip -9", "busybox gzip -9 < numbers"),
+    job("sort -r", "busybox sort -r numbers"),
+    job("sha256sum x10", "for n in 0 1 2 3 4 5 6 7 8 9; do busybox sha256sum numbers; done"),
+    job("awk", "busybox awk '{ sum += $1 % 7 } END { print sum }' numbers"),
+    job("1,000 execs", "n=0; while [ $n -lt 1000 ]; do /bin/busybox true; n=$((n + 1)); done"),
+    GCC,
+    job("sqlite3", "/usr/bin/sqlite3 < queries.sql"),
+    job("python3", "/usr/bin/python3 -I -S words.py"),
+    job("xz", "/usr/bin/xz -2 -c numbers"),
+    Job {
+        name: "xz, two threads",
+        script: "/usr/bin/xz -2 -T2 --block-size=1M -c numbers",
+        cpus: 2,
+    },
+];
+
+const QUERIES: &str = "\
+CREATE TABLE t(id INTEGER PRIMARY KEY, bucket INTEGER, name TEXT);
+WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 200000)
+  INSERT INTO t SELECT i, i * 7919 % 1000, printf('%x', i * 2654435761 % 1000003) FROM n;
+CREATE INDEX by_name ON t(name);
+SELECT bucket, count(*), max(name) FROM t GROUP BY bucket ORDER BY 3 LIMIT 5;
+SELECT count(*) FROM t a JOIN t b ON a.name = b.name WHERE a.bucket < 500;
+";
+
+const WORDS: &str = "\
+counts = {}
+for n in range(1_000_000):
+    word = str(n * n % 9973)[::-1]
+    counts[word] = counts.get(word, 0) + len(word)
+print(sorted(counts.items(), key=lambda item: (-item[1], item[0]))[:5])
+";
+
+/// Five thousand lines of real C, from Debian's libstb-dev.
+const LARGE_C: &str = "#define STB_TRUETYPE_IMPLEMENTATION\n#include <stb/stb_truetype.h>\n";
+
+pub const SAMPLE_HZ: f64 = 1000.0;
+
+/// A folder with every job's input.
+pub struct Workshop {
+    pub kernel: Kernel,
+    pub scratch: Scratch,
+}
+
+/// One run of one job.
+pub struct Timing {
+    pub seconds: f64,
+    /// The time for which the job's threads ran, summed.
+    pub cpu_seconds: f64,
+    pub digest: String,
+}
+
+impl Workshop {
+    pub fn new(kernel: Kernel) -> Result<Self, Missing> {
+        for name in ["busybox", "gcc", "sqlite3", "xz", "perf"] {
+            tool(name)?;
+        }
+        let scratch = Scratch::new();
+        scratch.write("input/queries.sql", QUERIES);
+        scratch.write("input/words.py", WORDS);
+        scratch.write("input/large.c", LARGE_C);
+        let workshop = Self { kernel, scratch };
+        workshop
+            .on_host("busybox seq 1 1500000 > input/numbers; gcc -E input/large.c > input/large.i");
+        Ok(workshop)
+    }
+
+    pub fn on_host(&self, script: &str) -> String {
+        let mut shell = Command::new("busybox");
+        shell.args(["sh", "-ec", script]).current_dir(self.scratch.path());
+        host(&mut shell).success().stdout().to_string()
+    }
+
+    /// A script that runs `jobs` on a copy of the input in `work`, and prints a line for each.
+    ///
+    /// `outer` goes before the clock and `inner` after it, each given the job's number. So `outer`
+    /// is not charged for starting and stopping, only for slowing the job down.
+    fn script(
+        &self,
+        jobs: &[&Job],
+        work: &str,
+        outer: impl Fn(usize) -> String,
+        inner: &str,
+    ) -> String {
+        let input = self.scratch.join("input");
+        let mut script = format!("set -e\nbusybox cp -r {} {work}\ncd {work}\n", input.display());
+        for (number, job) in jobs.iter().enumerate() {
+            script += &format!("busybox cat > job <<'END'\n{}\nEND\n", job.script);
+            let clock = "busybox time -f '%e %U %S' -o time";
+            script += &format!("{} {clock} {inner} /bin/busybox sh job > output\n", outer(number));
+            script += "echo timing $(busybox cat time) $(busybox md5sum < output)\n";
+        }
+        script + &format!("cd /; busybox rm -r {work}\n")
+    }
+
+    /// Runs the jobs on the host, behind `wrapper`.
+    pub fn natively(&self, jobs: &[&Job], wrapper: &str) -> Vec<Timing> {
+        let work = self.scratch.join("work").display().to_string();
+        let run =
+            |job: &&Job| self.on_host(&self.script(&[job], &work, |_| String::new(), wrapper));
+        jobs.iter().flat_map(|job| timings(&run(job), 1)).collect()
+    }
+
+    /// A VM that runs the jobs, under `perf record -b` if `recorded`.
+    pub fn vm(&self, jobs: &[&Job], cpus: u32, recorded: bool) -> Vm {
+        let perf = |number| match recorded {
+            true => {
+                format!("perf record -q -N -b -F {SAMPLE_HZ} -o {} --", self.data(number).display())
+            }
+            false => String::new(),
+        };
+        let vpmu = if recorded { "lbr" } else { "off" };
+        let vm = Vm::linux(&self.kernel).dir(self.scratch.path());
+        vm.args(["--accel", "soft", "--vpmu", vpmu, "--cpus", &cpus.to_string()]).command([
+            "busybox",
+            "sh",
+            "-c",
+            &self.script(jobs, "/tmp/work", perf, ""),
+        ])
+    }
+
+    pub fn in_perfvisor(&self, jobs: &[&Job], cpus: u32, recorded: bool) -> Vec<Timing> {
+        timings(&self.vm(jobs, cpus, recorded).run().success().stdout(), jobs.len())
+    }
+
+    fn data(&self, number: usize) -> std::path::PathBuf {
+        self.scratch.join(format!("{number}.data"))
+    }
+
+    /// The samples of job `number` in the last recorded run.
+    pub fn samples(&self, number: usize) -> PerfData {
+        PerfData::read(self.data(number)).expect("perf wrote its file")
+    }
+
+    /// QEMU gets the same programs, with their libraries, in an initramfs.
+    pub fn in_qemu(&self, jobs: &[&Job], cpus: u32) -> Result<Vec<Timing>, Missing> {
+        let root = self.scratch.join("root");
+        if !root.exists() {
+            let programs = "/usr/bin/gcc $(gcc -print-prog-name=cc1) /usr/bin/sqlite3 /usr/bin/python3 /usr/bin/xz";
+            let python = "$(/usr/bin/python3 -I -S -c 'import os, encodings; print(os.__file__, *encodings.__path__)')";
+            self.on_host(&format!(
+                "mkdir root; /bin/cp -rL --parents {programs} {python} $PWD/input \
+                 $(ldd {programs} | grep -o '/[^ ]*\\.so[^ ]*' | sort -u) root"
+            ));
+        }
+        let script = self.script(jobs, "/work", |_| String::new(), "");
+        let output = qemu::Guest::new(&self.kernel, &root, &script)?.run(cpus);
+        Ok(timings(&output.stdout(), jobs.len()))
+    }
+
+    pub fn write_input(&self, name: &str, contents: &str) {
+        fs::write(self.scratch.join(Path::new("input").join(name)), contents)
+            .expect("the folder is ours");
+    }
+}
+
+pub fn timings(output: &str, expected: usize) -> Vec<Timing> {
+    let parse = |line: &str| {
+        let words: Vec<_> = line.strip_prefix("timing ")?.split_whitespace().collect();
+        let number = |n: usize| words.get(n)?.parse::<f64>().ok();
+        Some(Timing {
+            seconds: number(0)?,
+            cpu_seconds: number(1)? + number(2)?,
+            digest: words[3].into(),
+        })
+    };
+    let timings: Vec<_> = output.lines().filter_map(parse).collect();
+    assert_eq!(timings.len(), expected, "not every job finished:\n{output}");
+    timings
+}

@@ -1,0 +1,115 @@
+//! How the engine's time and memory grow: with vCPUs, with a run's length and with the code's size.
+
+use std::fmt::Write;
+use std::fs;
+use std::thread::sleep;
+use std::time::Duration;
+
+use perfvisor_tests::{Kernel, Missing, Series, Vm, kvm};
+
+use crate::jobs::{BZIP2, GCC, Job, Timing, Workshop, timings};
+use crate::paired::{Bench, Spread};
+
+/// Guest RAM is the one mapping of this size, in KiB.
+const GUEST_RAM: u64 = 512 << 10;
+const MEMORY_LIMIT: f64 = 128.0;
+
+/// The VMM's memory beyond guest RAM, in MiB. The code cache is mapped twice and counts once.
+fn own_memory(pid: u32) -> Option<f64> {
+    let (mut size, mut total) = (0, 0);
+    for line in fs::read_to_string(format!("/proc/{pid}/smaps")).ok()?.lines() {
+        let kib = || line.split_whitespace().nth(1)?.parse::<u64>().ok();
+        if line.starts_with("Size:") {
+            size = kib()?;
+        } else if line.starts_with("Pss:") && size != GUEST_RAM {
+            total += kib()?;
+        }
+    }
+    (total != 0).then_some(total as f64 / 1024.0)
+}
+
+/// Runs `vm`, and returns its output and the most memory of its own that it was seen to hold.
+fn watch(vm: Vm) -> (String, f64) {
+    let running = vm.spawn();
+    let mut peak = 0.0_f64;
+    while let Some(mib) = own_memory(running.id()) {
+        peak = peak.max(mib);
+        sleep(Duration::from_millis(100));
+    }
+    (running.wait().success().stdout().to_string(), peak)
+}
+
+fn measure(workshop: &Workshop, job: &Job) -> (Timing, f64) {
+    let (output, peak) = watch(workshop.vm(&[job], job.cpus, true));
+    (timings(&output, 1).remove(0), peak)
+}
+
+pub fn vcpus(bench: &mut Bench) -> Result<(), Missing> {
+    let workshop = Workshop::new(Kernel::find(Series::V6_12)?)?;
+    let twice = Job {
+        script: "busybox bzip2 -c numbers > other & busybox bzip2 -c numbers; wait",
+        ..BZIP2
+    };
+    let time =
+        |cpus| Duration::from_secs_f64(workshop.in_perfvisor(&[&twice], cpus, true)[0].seconds);
+    let title = "vcpus: two copies of bzip2 at once, under perf record -b";
+    let ratio = bench.compare(title, ("one vCPU", || time(1)), ("two vCPUs", || time(2)));
+    bench.expect("times the work", ratio.median, 1.7..);
+    Ok(())
+}
+
+/// A program that calls each of `count` functions 400 times, so that its work is as its size.
+fn large_program(count: u32) -> String {
+    let mut text =
+        String::from(".intel_syntax noprefix\n.globl main\nmain: push rbx; mov ebx, 400\n1:\n");
+    for n in 0..count {
+        let _ = writeln!(text, "call f{n}");
+    }
+    text += "dec ebx; jnz 1b; pop rbx; xor eax, eax; ret\n";
+    for n in 0..count {
+        let _ =
+            writeln!(text, "f{n}: mov [rsp - 8], rax; imul rax, rax, {n}; add rax, [rsp - 8]; ret");
+    }
+    text + ".section .note.GNU-stack\n"
+}
+
+pub fn growth(bench: &mut Bench) -> Result<(), Missing> {
+    let workshop = Workshop::new(Kernel::find(Series::V6_12)?)?;
+    for (name, count) in [("small", 5_000), ("large", 50_000)] {
+        workshop.write_input(&format!("{name}.s"), &large_program(count));
+        workshop.on_host(&format!("gcc -o input/{name} input/{name}.s"));
+    }
+    let job = |script| Job { script, ..BZIP2 };
+    let long = job("for n in 0 1 2 3 4 5 6 7 8 9; do busybox bzip2 -c numbers; done");
+    for (what, base, tenfold) in
+        [("run length", BZIP2, long), ("code size", job("./small"), job("./large"))]
+    {
+        println!("\ngrowth: ten times the {what}");
+        let pairs: Vec<_> = (0..bench.rounds())
+            .map(|_| [&base, &tenfold].map(|job| measure(&workshop, job)))
+            .collect();
+        let time =
+            Spread::of(pairs.iter().map(|[base, tenfold]| tenfold.0.seconds / base.0.seconds));
+        let memory = Spread::of(pairs.iter().map(|[base, tenfold]| tenfold.1 / base.1));
+        println!("  {:<32} {time}\n  {:<32} {memory}", "ratio of times", "ratio of memory");
+        // A tenth is allowed for noise.
+        bench.expect("ratio of times", time.median, ..=11.0);
+        bench.expect("ratio of memory", memory.median, ..=10.0);
+    }
+    Ok(())
+}
+
+pub fn memory(bench: &mut Bench) -> Result<(), Missing> {
+    let workshop = Workshop::new(Kernel::find(Series::V6_12)?)?;
+    println!("\nmemory: the VMM's own, beyond guest RAM, at its highest");
+    let script = "for n in 1 2 3 4; do /usr/bin/gcc -O2 -S -o $n.s large.i & done; wait";
+    for job in [GCC, Job { name: "four of those", script, cpus: 4 }] {
+        let what = format!("MiB for {} under perf record -b, {} vCPUs", job.name, job.cpus);
+        bench.expect(&what, measure(&workshop, &job).1, ..=MEMORY_LIMIT);
+    }
+    kvm()?;
+    let vm = Vm::new().args(["--accel", "kvm", "--vpmu", "lbr"]);
+    let peak = watch(vm.args(["--cmdline", "mode=time hz=1000 rounds=500000"])).1;
+    bench.expect("MiB for the built-in guest, sampling on KVM", peak, ..=16.0);
+    Ok(())
+}
