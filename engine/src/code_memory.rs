@@ -54,12 +54,15 @@ impl CodeMemory {
     }
 
     /// Overwrites code that was appended, `offset` bytes in.
-    pub(crate) fn patch(&mut self, offset: usize, bytes: &[u8]) {
+    pub(crate) fn patch(&mut self, offset: usize, bytes: [u8; 4]) {
         assert!(offset + bytes.len() <= self.used);
         // SAFETY: the range lies within the mapping, to which no reference is ever made.
         unsafe {
-            let destination = self.writable.start.add(offset);
-            ptr::copy_nonoverlapping(bytes.as_ptr(), destination.as_ptr(), bytes.len());
+            let destination = self.writable.start.add(offset).cast::<[u8; 4]>();
+            // A needless store into code would still cost the host its pipeline.
+            if destination.read() != bytes {
+                destination.write(bytes);
+            }
         }
     }
 

@@ -22,8 +22,6 @@ pub(crate) struct Block {
     count: u8,
     /// For a straddling instruction, the key of the page in which it ends.
     pub continued_in: Option<Key>,
-    /// How often the interpreter has been sent here, up to 255.
-    pub runs: u8,
 }
 
 #[derive(Default)]
@@ -52,14 +50,11 @@ impl Blocks {
     /// The block at RIP, whose key is `key`, or the fault that fetching all of it raises.
     #[inline]
     pub fn enter(&mut self, core: &mut Core, key: Key) -> Result<Block, Fault> {
-        if let Some(block) = self.blocks.get_mut(&key) {
-            block.runs = block.runs.saturating_add(1);
-            let block = *block;
-            if block.continued_in.is_none() || block.continued_in == Some(self.next_page(core)?) {
-                return Ok(block);
-            }
+        match self.get(key) {
+            Some(block @ Block { continued_in: None, .. }) => Ok(block),
+            Some(block) if block.continued_in == Some(self.next_page(core)?) => Ok(block),
+            _ => self.decode_block(core, key),
         }
-        self.decode_block(core, key)
     }
 
     /// The instruction at RIP, whose key is `key`.
@@ -87,8 +82,7 @@ impl Blocks {
         if self.decoded.len() >= DECODED_LIMIT {
             self.drop_blocks();
         }
-        let mut block =
-            Block { first: self.decoded.len() as u32, count: 0, continued_in: None, runs: 0 };
+        let mut block = Block { first: self.decoded.len() as u32, count: 0, continued_in: None };
         let mut at = key;
         loop {
             let instruction = match self.decode_in_page(core, at) {

@@ -6,7 +6,7 @@
 mod blocks;
 mod pages;
 
-pub(crate) use self::blocks::Blocks;
+pub(crate) use self::blocks::{Block, Blocks};
 pub(crate) use self::pages::Key;
 use crate::cpu::Core;
 use crate::interpret::Outcome;
@@ -18,11 +18,33 @@ use crate::{Cpu, Translation};
 pub(crate) const POLL_INTERVAL: u64 = 4096;
 
 /// How often a block is interpreted before it is translated.
-const HOT: u8 = 16;
+const HOT: u8 = 8;
+const HEAT_BITS: u32 = 17;
+
+/// How often blocks have been interpreted. It outlives the decoded blocks, which a large program
+/// goes through too fast to get hot in. Two blocks that share a counter only get hot sooner.
+struct Heat(Box<[u8]>);
+
+impl Default for Heat {
+    fn default() -> Self {
+        Self(vec![0; 1 << HEAT_BITS].into())
+    }
+}
+
+impl Heat {
+    /// Counts a run of the block at `key`, and says whether `limit` runs came before it.
+    #[inline]
+    fn reaches(&mut self, key: Key, limit: u8) -> bool {
+        let runs = &mut self.0[key.hash(HEAT_BITS)];
+        *runs = if *runs < limit { *runs + 1 } else { 0 };
+        *runs == 0
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct CodeCache {
     pub blocks: Blocks,
+    heat: Heat,
     /// Made when the first block gets hot. It holds `None` if the host cannot run translations.
     translator: Option<Option<Translator>>,
 }
@@ -68,7 +90,8 @@ impl CodeCache {
                 continue;
             }
             let block = self.blocks.enter(core, key)?;
-            if hot.is_none_or(|hot| block.runs < hot) || self.translate(core, key).is_none() {
+            let is_hot = hot.is_some_and(|hot| self.heat.reaches(key, hot));
+            if !is_hot || self.translate(core, key).is_none() {
                 core.interpret(self.blocks.instructions(block))?;
             }
         }

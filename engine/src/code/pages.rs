@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use crate::Cpu;
 use crate::cpu::Core;
 use crate::fault::Fault;
-use crate::memory::paging::PHYSICAL_BITS;
+
 use crate::memory::ram::Ram;
 use crate::memory::tlb::{BANKS, Tlb, bank_of};
 use crate::memory::watch::{LINE_SIZE, Notice};
@@ -16,38 +16,46 @@ use crate::memory::{Access, PAGE_MASK, PAGE_SHIFT, Privilege, left_in_page};
 
 /// Every page is forgotten when this many lines have been copied, or pages numbered.
 const LINE_LIMIT: usize = 128 * 1024;
-const SERIAL_LIMIT: u64 = 256 * 1024;
+const SERIAL_LIMIT: usize = 256 * 1024;
 
-/// Names an instruction: from the top, its page's serial number and frame, its bank of the
-/// TLB, its code width, and its offset in the page. No key is zero.
+/// Names an instruction: its page's number, then its offset in the page. From the top, a page's
+/// number holds its serial number, its bank of the TLB and its code width. No key is zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Key(pub u64);
 
 impl Key {
-    const WIDTH_SHIFT: u32 = PAGE_SHIFT;
-    const BANK_SHIFT: u32 = Self::WIDTH_SHIFT + 2;
-    const FRAME_SHIFT: u32 = Self::BANK_SHIFT + 2;
-    const SERIAL_SHIFT: u32 = Self::FRAME_SHIFT + PHYSICAL_BITS - PAGE_SHIFT;
+    pub const HASH_FACTOR: u64 = 0x9E37_79B9_7F4A_7C15;
+    const BANK_SHIFT: u32 = 2;
+    const SERIAL_SHIFT: u32 = 4;
 
-    fn page(serial: u64, frame: u64, privilege: Privilege, bitness: u32) -> Self {
-        Self(
-            serial << Self::SERIAL_SHIFT
-                | frame << Self::FRAME_SHIFT
-                | (bank_of(privilege) as u64) << Self::BANK_SHIFT
-                | u64::from(bitness / 32) << Self::WIDTH_SHIFT,
-        )
+    fn page_number(serial: usize, privilege: Privilege, bitness: u32) -> u64 {
+        let width = (bitness / 8).ilog2() as usize;
+        (serial << Self::SERIAL_SHIFT | bank_of(privilege) << Self::BANK_SHIFT | width) as u64
     }
 
-    fn frame(self) -> u64 {
-        (self.0 & ((1 << Self::SERIAL_SHIFT) - 1)) >> Self::FRAME_SHIFT
+    fn new(page_number: u64, linear: u64) -> Self {
+        Self(page_number << PAGE_SHIFT | linear & PAGE_MASK)
+    }
+
+    pub fn page(self) -> u64 {
+        self.0 >> PAGE_SHIFT
+    }
+
+    fn serial(self) -> usize {
+        (self.page() >> Self::SERIAL_SHIFT) as usize
     }
 
     pub fn bitness(self) -> u32 {
-        16 << (self.0 >> Self::WIDTH_SHIFT & 3)
+        8 << (self.page() & 3)
     }
 
     pub fn privilege(self) -> Privilege {
-        BANKS[(self.0 >> Self::BANK_SHIFT) as usize % 4]
+        BANKS[(self.page() >> Self::BANK_SHIFT) as usize % 4]
+    }
+
+    /// An index of `bits` bits. The dispatchers of translated code work it out too.
+    pub fn hash(self, bits: u32) -> usize {
+        (self.0.wrapping_mul(Self::HASH_FACTOR) >> (64 - bits)) as usize
     }
 
     pub fn with_offset(self, offset: usize) -> Self {
@@ -66,7 +74,7 @@ impl Key {
 
 #[derive(Default)]
 struct Page {
-    serial: u64,
+    serial: usize,
     /// Which lines have been copied.
     lines: u64,
     /// Those lines, in order.
@@ -93,7 +101,8 @@ fn read_line(ram: &Ram, frame: u64, line: usize) -> [u8; LINE_SIZE] {
 #[derive(Default)]
 pub(super) struct Pages {
     by_frame: FxHashMap<u64, Page>,
-    last_serial: u64,
+    /// The frame of each serial number.
+    frames: Vec<u64>,
     copied_lines: usize,
     /// Moves on whenever memory may have changed unseen.
     trust: u64,
@@ -107,7 +116,7 @@ pub(super) struct Pages {
 impl Pages {
     /// Whether it is time to start afresh. Serial numbers then repeat, so every key must go.
     pub fn is_full(&self) -> bool {
-        self.copied_lines >= LINE_LIMIT || self.last_serial >= SERIAL_LIMIT
+        self.copied_lines >= LINE_LIMIT || self.frames.len() >= SERIAL_LIMIT
     }
 
     pub fn distrust(&mut self, tlb: &mut Tlb) {
@@ -163,8 +172,8 @@ impl Pages {
     /// The key of the instruction at `linear`, or the fault that fetching it raises.
     #[inline(always)]
     pub fn key(&mut self, core: &mut Core, linear: u64) -> Result<Key, Fault> {
-        match core.tlb.code_key(linear, core.privilege()) {
-            Some(key) => Ok(Key(key)),
+        match core.tlb.code_page(linear, core.privilege()) {
+            Some(number) => Ok(Key::new(number, linear)),
             None => self.map(core, linear),
         }
     }
@@ -183,17 +192,17 @@ impl Pages {
             self.forget(&mut core.tlb, frame);
         }
         let page = self.by_frame.entry(frame).or_insert_with(|| {
-            self.last_serial += 1;
-            Page { serial: self.last_serial, trusted_at: self.trust, ..Page::default() }
+            self.frames.push(frame);
+            Page { serial: self.frames.len() - 1, trusted_at: self.trust, ..Page::default() }
         });
-        let key = Key::page(page.serial, frame, privilege, core.state.bitness());
-        core.tlb.insert_code(translation.source, key.0);
-        Ok(Key(key.0 | linear & PAGE_MASK))
+        let number = Key::page_number(page.serial, privilege, core.state.bitness());
+        core.tlb.insert_code(translation.source, number);
+        Ok(Key::new(number, linear))
     }
 
     /// The bytes from `key` to the end of its line, which is watched from now on.
     pub fn line(&mut self, cpu: &mut Cpu, key: Key) -> &[u8] {
-        let (frame, line) = (key.frame(), key.offset() / LINE_SIZE);
+        let (frame, line) = (self.frames[key.serial()], key.offset() / LINE_SIZE);
         let page =
             self.by_frame.get_mut(&frame).expect("a key is used only while its page is known");
         let rank = (page.lines & ((1 << line) - 1)).count_ones() as usize;

@@ -214,6 +214,13 @@ impl Core<'_> {
         })
     }
 
+    /// Has the TLB serve an access from now on, if it can. This raises no fault.
+    pub(crate) fn fill_tlb(&mut self, linear: u64, length: usize, access: Access) -> bool {
+        length <= left_in_page(linear)
+            && self.plain_ram(linear, access).is_some()
+            && self.tlb.data(linear, length, access, self.privilege()).is_some()
+    }
+
     /// The way round a TLB miss: walks the tables, checks watchpoints and fills the TLB.
     #[cold]
     fn resolve(

@@ -25,9 +25,8 @@ pub(crate) struct Bank {
     pub write_tag: [u64; SLOTS],
     /// Added to a linear address that hit, gives the host's address.
     pub host_offset: [u64; SLOTS],
-    pub execute_tag: [u64; SLOTS],
-    /// Added to a linear address that hit, gives its key in the code cache.
-    pub key_offset: [u64; SLOTS],
+    /// Added to a page's linear address, gives its number in the code cache: see [`is_code_page`].
+    pub code_offset: [u64; SLOTS],
 }
 
 /// The privilege level that each bank serves.
@@ -73,13 +72,28 @@ impl DerefMut for LazyTables {
 
 impl Bank {
     fn clear(&mut self, slot: u16) {
-        for tags in [&mut self.read_tag, &mut self.write_tag, &mut self.execute_tag] {
+        if self.code_offset[usize::from(slot)] != 0 {
+            self.code_offset[usize::from(slot)] = 0;
+        }
+        for tags in [&mut self.read_tag, &mut self.write_tag] {
             // Looking first keeps untouched parts of the tables out of memory.
             if tags[usize::from(slot)] != empty_tag(slot) {
                 tags[usize::from(slot)] = empty_tag(slot);
             }
         }
     }
+}
+
+/// Pages that share a slot lie a multiple of this apart.
+pub(crate) const CODE_PAGES: u64 = SLOTS as u64 * PAGE_SIZE;
+/// One of these bits is set in each code page's number.
+pub(crate) const CODE_PAGE_MARK: u64 = 3;
+
+/// Whether a look-up in `code_offset` hit. Another page's entry gives a number that is too large,
+/// and an empty one gives a number without the mark, so the table needs no tags.
+#[inline(always)]
+fn is_code_page(number: u64) -> bool {
+    number < CODE_PAGES && number & CODE_PAGE_MARK != 0
 }
 
 /// Zero is the tag of page 0, which can only be looked up in the first two slots.
@@ -164,13 +178,12 @@ impl Tlb {
         })
     }
 
-    /// The code cache's key for the instruction at `linear`, if its page is cached.
+    /// The code cache's number for the page of `linear`, if that is cached.
     #[inline(always)]
-    pub fn code_key(&self, linear: u64, privilege: Privilege) -> Option<u64> {
-        let bank = &self.tables.banks[bank_of(privilege)];
-        let slot = usize::from(slot_of(linear));
-        (linear.wrapping_add(bank.execute_tag[slot]) < PAGE_SIZE)
-            .then(|| linear.wrapping_add(bank.key_offset[slot]))
+    pub fn code_page(&self, linear: u64, privilege: Privilege) -> Option<u64> {
+        let offset =
+            self.tables.banks[bank_of(privilege)].code_offset[usize::from(slot_of(linear))];
+        Some((linear & !PAGE_MASK).wrapping_add(offset)).filter(|&number| is_code_page(number))
     }
 
     /// Caches the page of `source.linear`, which `host` points into, as page frame `frame`.
@@ -188,16 +201,16 @@ impl Tlb {
         bank.host_offset[at] = host_page.wrapping_sub(page);
     }
 
-    /// Caches the page of `source.linear` as the code whose first byte has key `page_key`.
-    pub fn insert_code(&mut self, source: Source, page_key: u64) {
+    /// Caches the page of `source.linear` as the code cache's page `number`.
+    pub fn insert_code(&mut self, source: Source, number: u64) {
+        assert!(is_code_page(number));
         if self.executable.len() >= SLOTS {
             self.flush_code();
         }
         let (index, slot) = self.track(source);
         self.executable.push((index as u8, slot));
         let page = source.linear & !PAGE_MASK;
-        self.tables.banks[index].execute_tag[usize::from(slot)] = page.wrapping_neg();
-        self.tables.banks[index].key_offset[usize::from(slot)] = page_key.wrapping_sub(page);
+        self.tables.banks[index].code_offset[usize::from(slot)] = number.wrapping_sub(page);
     }
 
     /// Remembers an entry that is about to be made, for the flushes.
@@ -229,6 +242,7 @@ impl Tlb {
 
     /// INVLPG.
     pub fn flush_page(&mut self, linear: u64) {
+        self.tables.frame.distrust_returns();
         let mut shift = PAGE_SHIFT;
         for large in [21, 22, 30] {
             if self.large_pages.remove(&(large, linear >> large)) {
@@ -246,6 +260,7 @@ impl Tlb {
 
     /// Drops what a write to CR3 drops.
     pub fn flush_local(&mut self) {
+        self.tables.frame.distrust_returns();
         for (index, slot) in self.local.drain(..) {
             self.tables.banks[usize::from(index)].clear(slot);
         }
@@ -260,8 +275,9 @@ impl Tlb {
 
     /// Drops the entries that lead to decoded code.
     pub fn flush_code(&mut self) {
+        self.tables.frame.distrust_returns();
         for (index, slot) in self.executable.drain(..) {
-            self.tables.banks[usize::from(index)].execute_tag[usize::from(slot)] = empty_tag(slot);
+            self.tables.banks[usize::from(index)].code_offset[usize::from(slot)] = 0;
         }
     }
 }

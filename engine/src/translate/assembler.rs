@@ -195,7 +195,7 @@ impl Assembler {
     }
 
     /// `from` is bound as in [`store_byte`](Self::store_byte).
-    pub fn zero_extend_8(&mut self, to: Reg, from: Reg) {
+    pub fn zero_extend_8(&mut self, to: Reg, from: impl Into<Rm>) {
         self.legacy(Width::W32, &[0x0F, 0xB6], to.0, from.into());
     }
 
@@ -239,6 +239,10 @@ impl Assembler {
     /// Sets `to` to the host's RFLAGS, by way of the stack.
     pub fn read_flags(&mut self, to: Reg) {
         self.code.push(0x9C);
+        self.pop(to);
+    }
+
+    pub fn pop(&mut self, to: Reg) {
         self.legacy(Width::W32, &[0x8F], 0, to.into());
     }
 
@@ -261,6 +265,10 @@ impl Assembler {
         Jump(self.position() - 4)
     }
 
+    pub fn call(&mut self) -> Jump {
+        self.open_jump(&[0xE8])
+    }
+
     pub fn jump(&mut self) -> Jump {
         self.open_jump(&[0xE9])
     }
@@ -276,6 +284,11 @@ impl Assembler {
     /// jumps into the middle of an eight-byte NOP, whose last five bytes are a near JMP.
     pub fn jump_if_rcx_zero(&mut self) -> Jump {
         self.open_jump(&[0xE3, 3, 0x0F, 0x1F, 0x84, 0xE9])
+    }
+
+    /// Jumps unless RCX is one, by a LOOP, in the same way.
+    pub fn jump_unless_rcx_one(&mut self) -> Jump {
+        self.open_jump(&[0xE2, 3, 0x0F, 0x1F, 0x84, 0xE9])
     }
 
     /// Jumps unless RCX is zero. Either way a branch is taken, so this is for the rarer checks.

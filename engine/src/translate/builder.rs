@@ -1,46 +1,69 @@
 //! Builds one translation: a run of guest instructions, with a side exit at each taken branch.
 
-use iced_x86::Encoder;
+use iced_x86::{Encoder, InstructionInfoFactory};
 use vpmu::BranchKind;
 
 use super::assembler::{Assembler, Jump, Mem};
-use super::frame::{COUNTS, Counts, LoggedBranch, RCX, TEMP_1, TEMP_2, slot};
+use super::frame::{RCX, TEMP_1, slot};
+use super::memory::Use;
+use super::transfer::is_linkable;
+use super::window::{Effect, Windows};
 use super::{Action, LONGEST_TRANSLATION, Site, Translator};
 use crate::code::Key;
-use crate::decode::{Decoded, MAX_LENGTH};
+use crate::decode::Decoded;
 use crate::fpu;
-use crate::memory::PAGE_SIZE;
 use crate::memory::tlb::bank_of;
 
 /// Buffers that are kept from one translation to the next.
 pub(super) struct Scratch {
     pub code: Assembler,
     pub encoder: Encoder,
-    /// The jumps to each site's stub, by the site's number.
-    pub exits: Vec<(Jump, u32)>,
+    factory: InstructionInfoFactory,
+    effects: Vec<Effect>,
+    exits: Vec<Exit>,
     pub side_exits: Vec<SideExit>,
 }
 
 impl Default for Scratch {
     fn default() -> Self {
-        let encoder = Encoder::new(64);
-        Self { code: Assembler::default(), encoder, exits: Vec::new(), side_exits: Vec::new() }
+        Self {
+            code: Assembler::default(),
+            encoder: Encoder::new(64),
+            factory: InstructionInfoFactory::new(),
+            effects: Vec::new(),
+            exits: Vec::new(),
+            side_exits: Vec::new(),
+        }
     }
 }
 
-/// The taken side of a forward conditional branch, which goes after the translation's main line.
-pub(super) struct SideExit {
+/// A jump to a site's stub, which goes after the translation's main line.
+struct Exit {
     jump: Jump,
-    at: Position,
-    target: i64,
+    site: u32,
+    /// The address that missed the TLB.
+    missed: Option<Mem>,
 }
 
-/// An instruction of the translation, and what runs before it.
+/// The taken side of a forward conditional branch, which also goes after the main line.
+pub(super) struct SideExit {
+    pub jump: Jump,
+    pub at: Position,
+    pub target: i64,
+}
+
+/// An instruction of a translation, and what has run before it and is not in the counts yet.
 #[derive(Clone, Copy)]
 pub(super) struct Position {
     pub key: Key,
     pub instructions: u8,
     pub not_taken: u8,
+}
+
+impl Position {
+    pub fn start(key: Key) -> Self {
+        Self { key, instructions: 0, not_taken: 0 }
+    }
 }
 
 pub(super) struct Builder<'a> {
@@ -49,13 +72,16 @@ pub(super) struct Builder<'a> {
     pub host_fpu: &'a fpu::Host,
     pub at: Position,
     /// Where in the code memory this translation will lie.
-    origin: u32,
+    pub origin: u32,
+    /// Where the current instruction's code begins.
+    instruction_start: u32,
     /// The site at which the current instruction goes to the interpreter, once it needs one.
     slow_site: Option<u32>,
     /// The instruction straddles two pages, so it cannot be found again by its key alone.
     straddles: bool,
     /// Whether the translation has already checked that SSE, or AVX, may be used.
     pub vectors_checked: [bool; 2],
+    pub windows: Windows,
 }
 
 impl<'a> Builder<'a> {
@@ -63,20 +89,21 @@ impl<'a> Builder<'a> {
         translator: &'a mut Translator,
         scratch: &'a mut Scratch,
         host_fpu: &'a fpu::Host,
-        key: Key,
+        at: Position,
     ) -> Self {
         scratch.code.code.clear();
         let origin = translator.memory.used() as u32;
-        translator.entries.insert(key, origin);
         Self {
             translator,
             scratch,
             host_fpu,
-            at: Position { key, instructions: 0, not_taken: 0 },
+            at,
             origin,
+            instruction_start: origin,
             slow_site: None,
             straddles: false,
             vectors_checked: [false; 2],
+            windows: Windows::default(),
         }
     }
 
@@ -98,14 +125,35 @@ impl<'a> Builder<'a> {
         self.at.instructions + 1 == LONGEST_TRANSLATION || !is_linkable(self.next_offset(decoded))
     }
 
-    /// Adds `decoded`, the instruction at `self.at`. Returns whether another may follow.
-    pub fn add(&mut self, decoded: &Decoded) -> bool {
+    /// Adds the block at `self.at`. Returns whether another may follow.
+    pub fn add_block(&mut self, block: &[Decoded], open_windows: bool) -> bool {
+        let mut effects = std::mem::take(&mut self.scratch.effects);
+        effects.clear();
+        effects.extend(block.iter().map(|decoded| Effect::of(decoded, &mut self.scratch.factory)));
+        let goes_on = block.iter().enumerate().all(|(n, decoded)| {
+            self.instruction_start = self.address();
+            if open_windows {
+                self.open_window(&effects[n..]);
+            }
+            let goes_on = self.add(decoded);
+            self.windows.advance(&effects[n]);
+            goes_on
+        });
+        self.scratch.effects = effects;
+        goes_on
+    }
+
+    fn add(&mut self, decoded: &Decoded) -> bool {
         self.slow_site = None;
+        let first_site = self.translator.sites.len();
         if !self.instruction(decoded) {
             return false;
         }
-        if let Some(site) = self.slow_site {
-            self.translator.sites[site as usize].resume = self.address();
+        let length = (self.address() - self.instruction_start) as u16;
+        for site in &mut self.translator.sites[first_site..] {
+            if site.action == Action::Interpret {
+                site.distance = length;
+            }
         }
         self.at.instructions += 1;
         match self.at.key.advance(decoded.length.into()) {
@@ -123,8 +171,10 @@ impl<'a> Builder<'a> {
     /// Begins the translation of an instruction that ends in the page whose key is `next_page`.
     pub fn begin_straddling(&mut self, next_page: Key) {
         self.straddles = true;
-        let stale = self.site(Action::Forget);
-        self.check_next_page(next_page, stale);
+        let site = self.site(Action::CheckNextPage);
+        self.load_page_address(TEMP_1, crate::memory::PAGE_SIZE as i64);
+        let differs = self.jump_unless_page_is(self.bank(), next_page.page());
+        self.exit_by(differs, site);
     }
 
     /// Where in the code memory the next host instruction will lie.
@@ -132,124 +182,50 @@ impl<'a> Builder<'a> {
         self.origin + self.scratch.code.position() as u32
     }
 
-    /// A new way out, at the current instruction. It resumes here unless that is changed.
+    /// A new way out, before the current instruction.
     pub fn site(&mut self, action: Action) -> u32 {
-        let Position { key, instructions, not_taken } = self.at;
-        let resume = self.address();
-        self.translator.sites.push(Site { key, resume, instructions, not_taken, action });
+        self.add_site(Site::new(action, self.at, self.instruction_start))
+    }
+
+    pub fn add_site(&mut self, site: Site) -> u32 {
+        self.translator.sites.push(site);
         self.translator.sites.len() as u32 - 1
+    }
+
+    /// How the interpreter takes over `decoded`, the current instruction.
+    pub fn slow_action(&self, decoded: &Decoded) -> Action {
+        let resumes = super::select::may_resume_after(decoded) && !self.straddles;
+        if resumes { Action::Interpret } else { Action::InterpretLast }
     }
 
     /// The site at which the interpreter runs the current instruction in place of this code.
     pub fn slow_site(&mut self, decoded: &Decoded) -> u32 {
-        let resumes = super::select::may_resume_after(decoded) && !self.straddles;
-        let action = if resumes { Action::Interpret } else { Action::InterpretLast };
-        let site = self.slow_site.unwrap_or_else(|| self.site(action));
+        let site = self.slow_site.unwrap_or_else(|| self.site(self.slow_action(decoded)));
         *self.slow_site.insert(site)
     }
 
     pub fn exit_by(&mut self, jump: Jump, site: u32) {
-        self.scratch.exits.push((jump, site));
+        self.scratch.exits.push(Exit { jump, site, missed: None });
+    }
+
+    /// Has `jump` fill the TLB for `usage` of `linear` and try again, or else take `action`.
+    pub fn exit_on_miss(&mut self, jump: Jump, action: Action, linear: Mem, usage: Use) {
+        let distance = (self.origin + jump.0 as u32 - self.instruction_start) as u16;
+        let site = Site::new(action, self.at, self.instruction_start);
+        let site = self.add_site(Site { distance, missed: Some(usage), ..site });
+        self.scratch.exits.push(Exit { jump, site, missed: Some(linear) });
     }
 
     /// Hands `decoded` to the interpreter. Returns whether the translation goes on after it.
     pub fn interpret(&mut self, decoded: &Decoded) -> bool {
         let site = self.slow_site(decoded);
         self.leave(site);
-        self.translator.sites[site as usize].action == Action::Interpret
+        self.slow_action(decoded) == Action::Interpret
     }
 
     fn leave(&mut self, site: u32) {
         self.code().constant(RCX, site.into());
         self.code().jump_through(slot!(leave));
-    }
-
-    /// Adds what has run to the counts: all before `self.at`, and a `taken` branch there.
-    fn count(&mut self, taken: bool) {
-        let step = Counts::step(self.at.instructions + u8::from(taken), self.at.not_taken, taken);
-        self.code().constant(RCX, step);
-        self.code().lea(COUNTS, Mem::at(COUNTS, 0).indexed(RCX, 1));
-    }
-
-    /// Goes on at `offset` from the page's start, with no branch.
-    pub fn go_to(&mut self, offset: i64) {
-        if is_linkable(offset) {
-            self.count(false);
-            self.link(offset as usize);
-        } else {
-            self.go_to_bank(offset, self.bank());
-        }
-    }
-
-    /// As [`go_to`](Self::go_to), but by looking the code up in `bank` of the TLB.
-    pub fn go_to_bank(&mut self, offset: i64, bank: usize) {
-        self.count(false);
-        self.load_page_address(TEMP_1, offset);
-        self.dispatch(bank, false);
-    }
-
-    /// Takes the direct branch at `self.at`, to `target` bytes from the page's start.
-    pub fn branch(&mut self, kind: Option<BranchKind>, target: i64) {
-        if !is_linkable(target) {
-            self.load_page_address(TEMP_1, target);
-            return self.branch_indirect(kind);
-        }
-        self.count(true);
-        let logged = LoggedBranch::constant(kind, self.at.key.offset(), Some(target as usize));
-        let code = self.code();
-        code.constant(TEMP_2, logged);
-        code.mov(TEMP_1, slot!(page));
-        code.lea(TEMP_2, Mem::at(TEMP_2, 0).indexed(TEMP_1, 1));
-        code.rorx(RCX, COUNTS, Counts::TAKEN_SHIFT);
-        code.zero_extend_16(RCX, RCX);
-        code.store(slot!(log).indexed(RCX, 8), TEMP_2);
-        self.link(target as usize);
-    }
-
-    /// Takes the branch at `self.at`, to the address in `TEMP_1`.
-    pub fn branch_indirect(&mut self, kind: Option<BranchKind>) {
-        self.count(true);
-        let logged = LoggedBranch::constant(kind, self.at.key.offset(), None);
-        self.code().constant(TEMP_2, logged);
-        self.dispatch(self.bank(), true);
-    }
-
-    /// Branches to `target` if the condition holds, which is the low nibble of a Jcc's opcode.
-    pub fn branch_if(&mut self, condition: u8, target: i64) {
-        if target <= self.at.key.offset() as i64 {
-            // A loop is likely to go round again, so this is the side to keep in line.
-            let skip = self.code().jump_if(condition ^ 1);
-            self.branch(Some(BranchKind::Conditional), target);
-            self.code().land(skip);
-        } else {
-            let jump = self.code().jump_if(condition);
-            self.scratch.side_exits.push(SideExit { jump, at: self.at, target });
-        }
-        self.at.not_taken += 1;
-    }
-
-    fn dispatch(&mut self, bank: usize, logs: bool) {
-        let routine = slot!(dispatchers).plus(16 * bank as i32 + if logs { 0 } else { 8 });
-        self.code().call_through(routine);
-        self.code().jump_through(RCX);
-    }
-
-    /// Jumps straight to the translation of `offset` in this page, while the budget lasts. Until
-    /// there is one, the jump leaves, and is pointed at it later.
-    fn link(&mut self, offset: usize) {
-        let key = self.at.key.with_offset(offset);
-        self.code().shrx(RCX, COUNTS, COUNTS);
-        let spent = self.code().jump_if_rcx_zero();
-        let onward = self.code().jump();
-        let resume = self.origin + onward.0 as u32;
-        let site = self.translator.sites.len() as u32;
-        let action = Action::Link;
-        self.translator.sites.push(Site { key, resume, instructions: 0, not_taken: 0, action });
-        self.exit_by(spent, site);
-        match self.translator.entries.get(&key) {
-            Some(&entry) => self.scratch.code.aim(onward, entry as isize - self.origin as isize),
-            None => self.exit_by(onward, site),
-        }
     }
 
     /// Adds the side exits and a stub for each site. The code is then in the scratch buffer.
@@ -260,11 +236,14 @@ impl<'a> Builder<'a> {
             self.branch(Some(BranchKind::Conditional), target);
         }
         let mut last_stub = None;
-        while let Some((jump, site)) = self.scratch.exits.pop() {
+        while let Some(Exit { jump, site, missed }) = self.scratch.exits.pop() {
             let stub = match last_stub {
                 Some((last, stub)) if last == site => stub,
                 _ => {
                     let stub = self.code().position();
+                    if let Some(address) = missed {
+                        self.code().lea(TEMP_1, address);
+                    }
                     self.leave(site);
                     stub
                 }
@@ -273,10 +252,4 @@ impl<'a> Builder<'a> {
             self.code().aim(jump, stub as isize);
         }
     }
-}
-
-/// Whether code may jump straight to the translation at this offset from its own page. One near
-/// the end may straddle into a page that changes, so it has to stay replaceable.
-fn is_linkable(offset: i64) -> bool {
-    (0..=PAGE_SIZE as i64 - MAX_LENGTH as i64).contains(&offset)
 }

@@ -8,8 +8,9 @@ use super::assembler::{Mem, Reg, Rm};
 use crate::CpuState;
 use crate::bits::rflags::{AC, DF, FIXED, IF, OF, STATUS};
 use crate::bits::seg::{FS, GS};
+use crate::code::Key;
 use crate::interpret::alu::when;
-use crate::memory::tlb::{Bank, Tables};
+use crate::memory::tlb::{BANKS, Bank, Tables};
 use crate::memory::{PAGE_MASK, PAGE_SHIFT};
 
 /// Scratch registers. RCX is one because JRCXZ tests it.
@@ -46,8 +47,8 @@ const STACK_SIZE: usize = 128 * 1024;
 /// The offset in the frame at which RSP points.
 pub(super) const ANCHOR: usize = STACK_SIZE + PAGE_SHIFT as usize;
 
-pub(super) const JUMP_CACHE_BITS: u32 = 15;
-pub(super) const JUMP_CACHE_HASH: u64 = 0x9E37_79B9_7F4A_7C15;
+pub(super) const JUMP_CACHE_BITS: u32 = 13;
+
 /// Any value of the log's 16-bit index is in bounds.
 const LOG_SIZE: usize = 1 << 16;
 
@@ -66,7 +67,7 @@ pub(crate) struct Frame {
     pub(super) gpr: [u64; 16],
     /// The linear address of the page that the running code is in.
     pub(super) page: u64,
-    /// Where a branch was going when it found no translation.
+    /// What `TEMP_1` held on the way out: a branch's target, or an address that missed the TLB.
     pub(super) target: u64,
     pub(super) counts: u64,
     /// As LAHF and SETO AL leave AX.
@@ -86,14 +87,33 @@ pub(crate) struct Frame {
     pub(super) avx: u64,
     pub(super) host_rsp: u64,
     pub(super) fpu: u64,
-    /// The routines of `runtime.rs`: the way out, and for each bank of the TLB a dispatcher that
-    /// logs a branch and one that does not.
+    /// For each guest register with an open window, what the TLB gave for it.
+    pub(super) windows: [u64; 16],
+    /// The way out, in `runtime.rs`.
     pub(super) leave: u64,
-    pub(super) dispatchers: [[u64; 2]; 3],
+    pub(super) banks: [BankFrame; BANKS.len()],
+    /// Nonzero while no code has been unmapped or dropped since the return stacks were emptied.
+    returns_trusted: u64,
     pub(super) jump_cache: JumpCache,
     /// The taken branches of this session, from index 1, and the targets of those marked far.
     pub(super) log: [LoggedBranch; LOG_SIZE],
     pub(super) log_targets: [u64; LOG_SIZE],
+}
+
+/// What there is one of for each bank of the TLB.
+#[repr(C)]
+pub(super) struct BankFrame {
+    /// The routines of `runtime.rs` that go on at a guest address.
+    pub dispatch: u64,
+    pub branch: u64,
+    pub ret: u64,
+    /// A ring of the latest calls: their guest return addresses, inverted, and the host code that
+    /// goes on from each. `top` is the next entry's offset in bytes, and wraps as a byte does.
+    pub top: u64,
+    pub guest_returns: [u64; 32],
+    pub host_returns: [u64; 32],
+    /// Host code that is right for any return address.
+    pub any_return: u64,
 }
 
 /// Finds a translation by key without leaving translated code. Each set has two ways.
@@ -102,7 +122,7 @@ pub(super) struct JumpCache([[JumpTarget; 2]; 1 << JUMP_CACHE_BITS]);
 
 impl JumpCache {
     fn set(&mut self, key: u64) -> &mut [JumpTarget; 2] {
-        &mut self.0[(key.wrapping_mul(JUMP_CACHE_HASH) >> (64 - JUMP_CACHE_BITS)) as usize]
+        &mut self.0[Key(key).hash(JUMP_CACHE_BITS)]
     }
 
     pub fn insert(&mut self, target: JumpTarget) {
@@ -137,8 +157,27 @@ macro_rules! slot {
 }
 pub(super) use slot;
 
+/// Names a field of a bank's part of the frame.
+macro_rules! bank_slot {
+    ($bank:expr, $name:ident) => {{
+        use $crate::translate::frame::{BankFrame, slot};
+        slot!(banks)
+            .plus(($bank * size_of::<BankFrame>() + std::mem::offset_of!(BankFrame, $name)) as i32)
+    }};
+}
+pub(super) use bank_slot;
+
 impl Frame {
+    /// Stops returns from going straight back to their callers' code, which may have gone.
+    #[inline]
+    pub(crate) fn distrust_returns(&mut self) {
+        self.returns_trusted = 0;
+    }
+
     pub(super) fn load(&mut self, state: &CpuState) {
+        if std::mem::replace(&mut self.returns_trusted, 1) == 0 {
+            self.banks.iter_mut().for_each(|bank| bank.host_returns.fill(bank.any_return));
+        }
         self.gpr = state.gpr;
         self.status_flags = (state.rflags & 0xFF) << 8 | u64::from(state.flag(OF));
         self.interrupt_flag = state.rflags & IF;
@@ -208,16 +247,16 @@ impl Counts {
 /// A taken branch: the sum of its page's address and a constant that describes it.
 ///
 /// The constant has the branch's offset in its low bits. From the top it has three bits of kind, a
-/// bit that marks a target in the same page, and that target's offset. Those last two are never
-/// both zero, so the sign bits of a kernel address cannot borrow from the kind.
+/// bit that marks a target in the same page, and the target's offset. That counts from the
+/// branch's own page, or else from the address in `Frame::log_targets`.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub(super) struct LoggedBranch(u64);
 
 impl LoggedBranch {
-    const KIND_SHIFT: u32 = 61;
-    const NEAR: u64 = 1 << 60;
-    const TARGET_SHIFT: u32 = 48;
+    const ADDRESS_BITS: u32 = 48;
+    const KIND_SHIFT: u32 = 13;
+    const NEAR: u64 = 1 << 12;
     const KINDS: [BranchKind; 6] = [
         BranchKind::Conditional,
         BranchKind::IndirectJump,
@@ -227,31 +266,33 @@ impl LoggedBranch {
         BranchKind::Return,
     ];
 
-    /// The constant for a branch at `offset`. With no `kind`, it is counted but never recorded.
-    pub fn constant(kind: Option<BranchKind>, offset: usize, near_target: Option<usize>) -> u64 {
+    /// The constant for a branch at `from`. With no `kind`, it is counted but never recorded.
+    pub fn constant(kind: Option<BranchKind>, from: usize, near: bool, to: usize) -> u64 {
         let kind = kind.map_or(Self::KINDS.len() as u64, |kind| kind as u64);
-        let target = match near_target {
-            Some(target) => Self::NEAR | (target as u64) << Self::TARGET_SHIFT,
-            None => 1 << Self::TARGET_SHIFT,
-        };
-        kind << Self::KIND_SHIFT | target | offset as u64
+        let description = kind << Self::KIND_SHIFT | when(near, Self::NEAR) | to as u64;
+        description << Self::ADDRESS_BITS | from as u64
+    }
+
+    /// The addition gives back what the sign bits of a kernel address borrowed.
+    fn description(self) -> u64 {
+        self.0.wrapping_add(1 << (Self::ADDRESS_BITS - 1)) >> Self::ADDRESS_BITS
     }
 
     pub fn kind(self) -> Option<BranchKind> {
-        Self::KINDS.get((self.0 >> Self::KIND_SHIFT) as usize).copied()
+        Self::KINDS.get((self.description() >> Self::KIND_SHIFT) as usize).copied()
     }
 
     pub fn is_conditional(self) -> bool {
-        self.0 >> Self::KIND_SHIFT == BranchKind::Conditional as u64
+        self.description() >> Self::KIND_SHIFT == BranchKind::Conditional as u64
     }
 
     pub fn from(self) -> u64 {
-        ((self.0 as i64) << 16 >> 16) as u64
+        self.0.wrapping_sub(self.description() << Self::ADDRESS_BITS)
     }
 
-    pub fn near_target(self) -> Option<u64> {
-        let description = self.0.wrapping_sub(self.from());
-        let offset = description >> Self::TARGET_SHIFT & PAGE_MASK;
-        (description & Self::NEAR != 0).then_some(self.from() & !PAGE_MASK | offset)
+    pub fn to(self, logged_target: u64) -> u64 {
+        let near = self.description() & Self::NEAR != 0;
+        (if near { self.from() & !PAGE_MASK } else { logged_target })
+            | self.description() & PAGE_MASK
     }
 }

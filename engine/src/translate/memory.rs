@@ -5,33 +5,35 @@
 
 use std::mem::offset_of;
 
-use super::assembler::{Mem, Reg, Rm, Width};
+use super::Action;
+use super::assembler::{Jump, Mem, Reg, Rm, Width};
 use super::builder::Builder;
 use super::frame::{COUNTS, FRAME, RCX, TEMP_1, TEMP_2, home, slot, table};
+use super::window::Effect;
 use crate::bits::seg::{FS, GS};
-use crate::code::Key;
+
 use crate::decode::Decoded;
 use crate::memory::tlb::Bank;
 use crate::memory::{Access, PAGE_SIZE};
 
 /// A memory access that an instruction makes.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Use {
     pub access: Access,
-    pub size: u8,
+    pub size: u16,
     /// A power of two. The interpreter takes any access that is not aligned to it.
     pub alignment: u8,
 }
 
 impl Use {
     pub fn new(access: Access, size: u8) -> Self {
-        Self { access, size, alignment: 1 }
+        Self { access, size: size.into(), alignment: 1 }
     }
 }
 
 /// `value` as a displacement, if it leaves room to add an operand's size.
 fn displacement(value: i64) -> Option<i32> {
-    i32::try_from(value).ok().filter(|&value| value < i32::MAX - 256)
+    i32::try_from(value).ok().filter(|&value| value < i32::MAX - 2 * PAGE_SIZE as i32)
 }
 
 impl Builder<'_> {
@@ -54,7 +56,7 @@ impl Builder<'_> {
     }
 
     /// `base + index + offset`, by way of RCX and `TEMP_1` if the offset is too large.
-    fn displaced(&mut self, base: Reg, index: Option<(Reg, u8)>, offset: i64) -> Mem {
+    pub fn displaced(&mut self, base: Reg, index: Option<(Reg, u8)>, offset: i64) -> Mem {
         if let Some(displacement) = displacement(offset) {
             return Mem { base, index, displacement };
         }
@@ -104,63 +106,71 @@ impl Builder<'_> {
     }
 
     /// Looks `linear` up in the TLB, and returns the host's operand for it, which holds `TEMP_2`.
-    /// On a miss the interpreter runs `decoded`, so nothing may have been changed yet.
+    /// On a miss the instruction starts again or is interpreted, so it must have changed nothing.
     pub fn look_up(&mut self, decoded: &Decoded, linear: Mem, usage: Use) -> Mem {
-        let site = self.slow_site(decoded);
         if usage.alignment > 1 {
             // Rotate the bits that must be zero to the top of the low byte.
             self.code().lea_sized(Width::W32, RCX, linear);
             self.code().rorx(RCX, RCX, 56 + usage.alignment.trailing_zeros() as u8);
             self.code().zero_extend_8(RCX, RCX);
-            self.exit_unless_zero(site);
+            let (site, misaligned) = (self.slow_site(decoded), self.jump_unless_zero());
+            self.exit_by(misaligned, site);
         }
+        match self.windows.find(linear, usage) {
+            Some(register) => self.code().mov(TEMP_2, window_slot(register)),
+            None => self.check(self.slow_action(decoded), linear, usage),
+        }
+        linear.indexed(TEMP_2, 1)
+    }
+
+    /// Opens a window, if the instruction that has the first of `effects` should.
+    pub fn open_window(&mut self, effects: &[Effect]) {
+        if let Some((register, window)) = self.windows.open(effects) {
+            let start = Mem::at(self.in_register(register, TEMP_1), window.range.start as i32);
+            let usage = Use { access: window.access, size: window.size() as u16, alignment: 1 };
+            self.check(Action::Narrow, start, usage);
+            self.code().store(window_slot(register), TEMP_2);
+        }
+    }
+
+    /// The look-up that `Tlb::data` makes, which leaves the offset to host memory in `TEMP_2`.
+    /// `action` is taken on a miss that filling the TLB does not cure.
+    fn check(&mut self, action: Action, linear: Mem, usage: Use) {
         let tags = match usage.access {
             Access::Write => offset_of!(Bank, write_tag),
             _ => offset_of!(Bank, read_tag),
         };
-        self.check_tag(tags, linear, usage.size, site);
-        let offsets = table(self.bank(), offset_of!(Bank, host_offset));
-        self.code().mov(TEMP_2, offsets.indexed(TEMP_2, 8));
-        linear.indexed(TEMP_2, 1)
-    }
-
-    /// Leaves by `site` unless the page after the code's own is the one that `expected` names.
-    pub fn check_next_page(&mut self, expected: Key, site: u32) {
-        // A page that is merely missing from the TLB has not changed.
-        let unmapped = self.site(super::Action::InterpretLast);
-        self.load_page_address(TEMP_1, PAGE_SIZE as i64);
-        self.check_tag(offset_of!(Bank, execute_tag), Mem::at(TEMP_1, 0), 1, unmapped);
-        let offsets = table(self.bank(), offset_of!(Bank, key_offset));
+        let (tags, offsets) =
+            (table(self.bank(), tags), table(self.bank(), offset_of!(Bank, host_offset)));
+        let by_loop = self.translator.loops_quickly;
         let code = self.code();
-        code.mov(TEMP_2, offsets.indexed(TEMP_2, 8));
-        code.lea(TEMP_1, Mem::at(TEMP_1, 0).indexed(TEMP_2, 1));
-        code.constant(RCX, expected.0.wrapping_neg());
-        code.lea(RCX, Mem::at(RCX, 0).indexed(TEMP_1, 1));
-        let differs = code.jump_unless_rcx_zero();
-        self.exit_by(differs, site);
-    }
-
-    /// The test that `Tlb::data` makes. On a hit, the slot's number is in `TEMP_2`.
-    fn check_tag(&mut self, tags: usize, linear: Mem, size: u8, site: u32) {
-        let tags = table(self.bank(), tags);
-        let code = self.code();
-        code.lea_sized(Width::W32, RCX, linear.plus(i32::from(size) - 1));
-        code.shrx(RCX, RCX, FRAME);
+        let last = linear.plus(i32::from(usage.size) - 1);
+        if last.displacement == 0 {
+            code.shrx(RCX, last.base, FRAME);
+        } else {
+            code.lea_sized(Width::W32, RCX, last);
+            code.shrx(RCX, RCX, FRAME);
+        }
         code.zero_extend_16(TEMP_2, RCX);
         code.mov(RCX, tags.indexed(TEMP_2, 8));
-        code.lea(RCX, linear.indexed(RCX, 1));
+        code.lea(RCX, linear.indexed(RCX, 1).plus(if by_loop { PAGE_SIZE as i32 } else { 0 }));
         code.shrx(RCX, RCX, FRAME);
-        self.exit_unless_zero(site);
+        let miss = if by_loop { code.jump_unless_rcx_one() } else { self.jump_unless_zero() };
+        self.exit_on_miss(miss, action, linear, usage);
+        self.code().mov(TEMP_2, offsets.indexed(TEMP_2, 8));
     }
 
-    /// Leaves by `site` unless RCX, whose top bit must be clear, is zero.
+    /// Jumps unless RCX, whose top bit must be clear, is zero.
     ///
     /// JRCXZ could test that directly, but would be taken on every hit, and a large program has
     /// more memory accesses than the host has room to predict. So zero is first made the odd case.
-    fn exit_unless_zero(&mut self, site: u32) {
+    fn jump_unless_zero(&mut self) -> Jump {
         self.code().lea(RCX, Mem::at(RCX, -1));
         self.code().shrx(RCX, RCX, COUNTS);
-        let miss = self.code().jump_if_rcx_zero();
-        self.exit_by(miss, site);
+        self.code().jump_if_rcx_zero()
     }
+}
+
+fn window_slot(register: u8) -> Mem {
+    slot!(windows).plus(8 * i32::from(register))
 }

@@ -5,8 +5,8 @@
 //! by a *site*, where the interpreter runs that one instruction on exact state. So faults have
 //! one implementation, and counts and branch records are the interpreter's own.
 //!
-//! Translations are keyed like decoded blocks, and hold no linear address. They jump straight to
-//! one another only within a page, so none needs unlinking when another page changes.
+//! Translations are keyed like decoded blocks, and hold no linear address. A jump into another
+//! page first checks that it still maps the same code, so nothing ever needs unlinking.
 
 mod assembler;
 mod builder;
@@ -19,24 +19,27 @@ mod session;
 mod special;
 #[cfg(test)]
 mod tests;
+mod transfer;
+mod window;
 
 use rustc_hash::FxHashMap;
 
-use self::builder::{Builder, Scratch};
+use self::builder::{Builder, Position, Scratch};
 pub(crate) use self::frame::Frame;
 use self::frame::JumpTarget;
+use self::memory::Use;
 use crate::Cpu;
-use crate::code::{Blocks, Key};
+use crate::code::{Block, Blocks, Key};
 use crate::code_memory::CodeMemory;
 use crate::memory::tlb::Tables;
 
 /// The most guest instructions in one translation.
 pub(crate) const LONGEST_TRANSLATION: u8 = 64;
 /// More than the host code that any one translation needs.
-const LARGEST_CODE: usize = 32 * 1024;
+const LARGEST_CODE: usize = 48 * 1024;
 
 /// The host code of all of a VM's vCPUs together, and the least that each gets.
-const CODE_BUDGET: usize = 32 << 20;
+const CODE_BUDGET: usize = 56 << 20;
 const SMALLEST_SHARE: usize = 4 << 20;
 
 /// When the engine translates a block of guest code, and stops interpreting it.
@@ -67,23 +70,43 @@ enum Action {
     InterpretLast,
     /// The vector registers are loaded, if the guest may use them, and the check is made again.
     LoadVectors,
-    /// The translation was made from a page that is no longer mapped after its own.
-    Forget,
+    /// The page after the translation's own is not in the TLB, or is not the one it was made from.
+    CheckNextPage,
+    /// A window does not lie in one page, so the code from here on is translated with none.
+    Narrow,
     /// A jump within the page ran out of budget, or has yet to be pointed at its target.
     Link,
+    /// The same for a jump to another page, which may also have found other code there.
+    LinkFar,
 }
 
 /// A way out of translated code.
 #[derive(Clone, Copy)]
 struct Site {
+    action: Action,
     /// The guest instruction to run next.
     key: Key,
-    /// In the code memory: where to resume, or for a link, its jump's displacement.
-    resume: u32,
     /// What has run in this translation and is not in the counts yet.
     instructions: u8,
     not_taken: u8,
-    action: Action,
+    /// In the code memory: that instruction's code, or for a link, its jump's displacement.
+    code: u32,
+    /// How far on from `code` the next instruction lies, for `Interpret`, or the displacement of
+    /// the jump here, for `Narrow`. For `LinkFar`, how far back the expected page's number lies.
+    distance: u16,
+    /// The access that missed the TLB. If filling the TLB cures that, the action is not needed.
+    missed: Option<Use>,
+}
+
+impl Site {
+    fn new(action: Action, at: Position, code: u32) -> Self {
+        let Position { key, instructions, not_taken } = at;
+        Self { action, key, instructions, not_taken, code, distance: 0, missed: None }
+    }
+
+    fn position(&self) -> Position {
+        Position { key: self.key, instructions: self.instructions, not_taken: self.not_taken }
+    }
 }
 
 /// The place of a translation in the code memory.
@@ -96,6 +119,7 @@ pub(crate) struct Translator {
     entries: FxHashMap<Key, u32>,
     sites: Vec<Site>,
 
+    loops_quickly: bool,
     /// Taken out while a translation is built.
     scratch: Option<Box<Scratch>>,
 }
@@ -110,7 +134,13 @@ impl Translator {
         let memory = CodeMemory::new(share.next_multiple_of(1 << 20)).ok()?;
         runtime::install(cpu.tlb.tables());
 
-        Some(Self { memory, entries: FxHashMap::default(), sites: Vec::new(), scratch: None })
+        Some(Self {
+            memory,
+            entries: FxHashMap::default(),
+            sites: Vec::new(),
+            loops_quickly: runtime::host_loops_quickly(),
+            scratch: None,
+        })
     }
 
     /// The translation that starts at `key`, which dispatchers can find from now on.
@@ -125,6 +155,7 @@ impl Translator {
     /// Drops every translation.
     pub fn clear(&mut self, tables: &mut Tables) {
         self.entries.drain().for_each(|(key, _)| tables.frame.jump_cache.remove(key.0));
+        tables.frame.distrust_returns();
         self.sites.clear();
         self.memory.clear();
     }
@@ -136,17 +167,35 @@ impl Translator {
 
     /// Translates the decoded block at `key`, and those after it that have been fallen into.
     pub fn translate(&mut self, cpu: &mut Cpu, blocks: &Blocks, key: Key) -> Option<Entry> {
-        let mut block = blocks.get(key)?;
-        let tables = cpu.tlb.tables();
-        if self.memory.room() < LARGEST_CODE {
-            self.clear(tables);
+        let block = blocks.get(key)?;
+        if self.is_full() {
+            self.clear(cpu.tlb.tables());
         }
+        self.entries.insert(key, self.memory.used() as u32);
+        self.build(cpu, blocks, block, Position::start(key), true);
+        self.find(cpu.tlb.tables(), key)
+    }
+
+    fn is_full(&self) -> bool {
+        self.memory.room() < LARGEST_CODE
+    }
+
+    /// Appends the code that runs from `at`, where `block` starts. The memory must not be full.
+    fn build(
+        &mut self,
+        cpu: &Cpu,
+        blocks: &Blocks,
+        mut block: Block,
+        at: Position,
+        windows: bool,
+    ) -> Entry {
         let mut scratch = self.scratch.take().unwrap_or_default();
-        let mut builder = Builder::new(self, &mut scratch, &cpu.host_fpu, key);
+        let mut builder = Builder::new(self, &mut scratch, &cpu.host_fpu, at);
+        let entry = Entry(builder.origin);
         if let Some(next_page) = block.continued_in {
             builder.begin_straddling(next_page);
         }
-        while blocks.instructions(block).iter().all(|decoded| builder.add(decoded)) {
+        while builder.add_block(blocks.instructions(block), windows) {
             match blocks.get(builder.at.key) {
                 Some(next) if next.continued_in.is_none() => block = next,
                 _ => {
@@ -156,16 +205,13 @@ impl Translator {
             }
         }
         builder.finish();
-        if self.memory.append(&scratch.code.code).is_none() {
-            self.clear(tables);
-        }
+        self.memory.append(&scratch.code.code).expect("there is room for the largest translation");
         self.scratch = Some(scratch);
-        self.find(tables, key)
+        entry
     }
 
-    /// Points the jump of a link's site at `entry`.
-    fn link(&mut self, site: Site, entry: Entry) {
-        let distance = entry.0.wrapping_sub(site.resume + 4);
-        self.memory.patch(site.resume as usize, &distance.to_le_bytes());
+    /// Points the jump whose displacement lies at `position` to `entry`.
+    fn aim(&mut self, position: u32, entry: Entry) {
+        self.memory.patch(position as usize, entry.0.wrapping_sub(position + 4).to_le_bytes());
     }
 }

@@ -4,9 +4,10 @@
 use std::arch::naked_asm;
 use std::mem::offset_of;
 
-use super::frame::{ANCHOR, Counts, JUMP_CACHE_BITS, JUMP_CACHE_HASH, slot, table};
+use super::frame::{ANCHOR, Counts, JUMP_CACHE_BITS, bank_slot, slot, table};
 use crate::FpuState;
-use crate::memory::tlb::{Bank, Tables};
+use crate::code::Key;
+use crate::memory::tlb::{Bank, CODE_PAGE_MARK, CODE_PAGES, Tables};
 
 /// What [`run`] returns when a dispatcher found no translation, or no budget.
 pub(super) const NO_SITE: u32 = u32::MAX;
@@ -26,15 +27,27 @@ pub(super) fn host_is_suitable() -> bool {
         && is_x86_feature_detected!("cmpxchg16b")
 }
 
+/// Whether LOOP is as quick as any other branch, which it is on AMD's cores and not on Intel's.
+pub(super) fn host_loops_quickly() -> bool {
+    std::arch::x86_64::__cpuid(0).ebx == u32::from_le_bytes(*b"Auth")
+}
+
 /// Tells translated code where these routines are.
 pub(super) fn install(tables: &mut Tables) {
-    let address = |routine: unsafe extern "sysv64" fn()| routine as usize as u64;
+    fn address(routine: unsafe extern "sysv64" fn()) -> u64 {
+        routine as usize as u64
+    }
+    fn install_bank<const BANK: usize>(tables: &mut Tables) {
+        let bank = &mut tables.frame.banks[BANK];
+        bank.dispatch = address(dispatch::<BANK>);
+        bank.branch = address(branch::<BANK>);
+        bank.ret = address(ret::<BANK>);
+        bank.any_return = address(any_return::<BANK>);
+    }
     tables.frame.leave = address(leave);
-    tables.frame.dispatchers = [
-        [address(branch::<0>), address(dispatch::<0>)],
-        [address(branch::<1>), address(dispatch::<1>)],
-        [address(branch::<2>), address(dispatch::<2>)],
-    ];
+    install_bank::<0>(tables);
+    install_bank::<1>(tables);
+    install_bank::<2>(tables);
 }
 
 /// Runs translated code until it leaves, and returns the number of the site at which it did.
@@ -107,6 +120,7 @@ unsafe extern "sysv64" fn leave() {
         "lahf",
         "seto al",
         "mov [rsp + {status}], rax",
+        "mov [rsp + {target}], r14",
         "mov [rsp + {counts}], r13",
         "cmp qword ptr [rsp + {sse}], 0",
         "je 2f",
@@ -132,6 +146,7 @@ unsafe extern "sysv64" fn leave() {
         mxcsr = const FpuState::MXCSR,
         xmm = const FpuState::XMM,
         ymm_high = const FpuState::YMM_HIGH,
+        target = const slot!(target).displacement,
         host_mxcsr = sym HOST_MXCSR,
     )
 }
@@ -141,78 +156,131 @@ unsafe extern "sysv64" fn leave_undispatched() {
     naked_asm!("mov ecx, {no_site}", "jmp {leave}", no_site = const NO_SITE, leave = sym leave)
 }
 
-/// Defines a dispatcher. It is called with a guest address in R14, and returns in RCX the host
-/// code to jump to: the caller jumps, so that the host predicts each guest branch by itself.
-/// The return address moves the frame eight bytes further from RSP.
-macro_rules! dispatcher {
-    ($name:ident, [$($first:literal),*], $($operands:tt)*) => {
-        #[unsafe(naked)]
-        unsafe extern "sysv64" fn $name<const BANK: usize>() {
-            naked_asm!(
-                "mov [rsp - 8], rax",
-                "lahf",
-                "seto al",
-                $($first,)*
-                "test r13, r13",
-                "jns 4f",
-                "mov r15, r14",
-                "and r15, -4096",
-                "mov [rsp + 8 + {page}], r15",
-                "mov ecx, r14d",
-                "shr ecx, 12",
-                "movzx ecx, cx",
-                "add r15, [rsp + 8 + {tags} + 8 * rcx]",
-                "jnz 4f",
-                "mov r15, [rsp + 8 + {keys} + 8 * rcx]",
-                "add r15, r14",
-                "mov rcx, {hash}",
-                "imul rcx, r15",
-                "shr rcx, 64 - {bits}",
-                "shl ecx, 5",
-                "cmp r15, [rsp + 8 + {cache} + rcx]",
-                "jne 3f",
-                "2:",
-                "mov rcx, [rsp + 16 + {cache} + rcx]",
-                "5:",
-                "add al, 0x7F",
-                "sahf",
-                "mov rax, [rsp - 8]",
-                "ret",
-                "3:",
-                "add ecx, 16",
-                "cmp r15, [rsp + 8 + {cache} + rcx]",
-                "je 2b",
-                "4:",
-                "mov [rsp + 8 + {target}], r14",
-                "lea rcx, [rip + {leave}]",
-                "jmp 5b",
-                page = const slot!(page).displacement,
-                target = const slot!(target).displacement,
-                cache = const slot!(jump_cache).displacement,
-                tags = const table(BANK, offset_of!(Bank, execute_tag)).displacement,
-                keys = const table(BANK, offset_of!(Bank, key_offset)).displacement,
-                hash = const JUMP_CACHE_HASH,
-                bits = const JUMP_CACHE_BITS,
-                leave = sym leave_undispatched,
-                $($operands)*
-            )
-        }
+/// Called with a guest address in R14. Returns in RCX the host code to jump to: the caller jumps,
+/// so that the host predicts each guest branch by itself.
+///
+/// The return address puts the frame eight bytes further from RSP.
+#[unsafe(naked)]
+unsafe extern "sysv64" fn dispatch<const BANK: usize>() {
+    naked_asm!(
+        "mov [rsp - 8], rax",
+        "lahf",
+        "seto al",
+        "test r13, r13",
+        "jns 4f",
+        // The page's number, as in `Tlb::code_page`.
+        "mov r15, r14",
+        "and r15, -4096",
+        "mov [rsp + 8 + {page}], r15",
+        "mov ecx, r14d",
+        "shr ecx, 12",
+        "movzx ecx, cx",
+        "add r15, [rsp + 8 + {numbers} + 8 * rcx]",
+        "cmp r15, {code_pages}",
+        "jae 4f",
+        "test r15b, {mark}",
+        "jz 4f",
+        // The key, and its set in the jump cache.
+        "shl r15, 12",
+        "mov ecx, r14d",
+        "and ecx, 4095",
+        "or r15, rcx",
+        "mov rcx, {factor}",
+        "imul rcx, r15",
+        "shr rcx, 64 - {bits}",
+        "shl ecx, 5",
+        "cmp r15, [rsp + 8 + {cache} + rcx]",
+        "jne 3f",
+        "2:",
+        "mov rcx, [rsp + 16 + {cache} + rcx]",
+        "5:",
+        "add al, 0x7F",
+        "sahf",
+        "mov rax, [rsp - 8]",
+        "ret",
+        "3:",
+        "add ecx, 16",
+        "cmp r15, [rsp + 8 + {cache} + rcx]",
+        "je 2b",
+        "4:",
+        "lea rcx, [rip + {leave}]",
+        "jmp 5b",
+        page = const slot!(page).displacement,
+        cache = const slot!(jump_cache).displacement,
+        numbers = const table(BANK, offset_of!(Bank, code_offset)).displacement,
+        code_pages = const CODE_PAGES,
+        mark = const CODE_PAGE_MARK,
+        factor = const Key::HASH_FACTOR,
+        bits = const JUMP_CACHE_BITS,
+        leave = sym leave_undispatched,
+    )
+}
+
+/// Logs a branch to R14 whose `LoggedBranch` constant is in R15. `$depth` bytes are on the stack.
+macro_rules! log_branch {
+    ($depth:literal) => {
+        concat!(
+            "mov rcx, [rsp + ",
+            $depth,
+            " + {page}]\n",
+            "lea r15, [r15 + rcx]\n",
+            "rorx rcx, r13, {taken_shift}\n",
+            "movzx ecx, cx\n",
+            "mov [rsp + ",
+            $depth,
+            " + {log} + 8 * rcx], r15\n",
+            "mov [rsp + ",
+            $depth,
+            " + {log_targets} + 8 * rcx], r14",
+        )
     };
 }
 
-dispatcher!(dispatch, [],);
+/// Logs a branch, and goes on as `dispatch`.
+#[unsafe(naked)]
+unsafe extern "sysv64" fn branch<const BANK: usize>() {
+    naked_asm!(
+        log_branch!(8),
+        "jmp {dispatch}",
+        page = const slot!(page).displacement,
+        taken_shift = const Counts::TAKEN_SHIFT,
+        log = const slot!(log).displacement,
+        log_targets = const slot!(log_targets).displacement,
+        dispatch = sym dispatch::<BANK>,
+    )
+}
 
-// This one first logs a taken branch, whose `LoggedBranch` constant is in R15.
-dispatcher!(
-    branch,
-    [
-        "rorx rcx, r13, {taken_shift}",
-        "movzx ecx, cx",
-        "add r15, [rsp + 8 + {page}]",
-        "mov [rsp + 8 + {log} + 8 * rcx], r15",
-        "mov [rsp + 8 + {log_targets} + 8 * rcx], r14"
-    ],
-    taken_shift = const Counts::TAKEN_SHIFT,
-    log = const slot!(log).displacement,
-    log_targets = const slot!(log_targets).displacement,
-);
+/// Jumped to for a guest's RET. Logs it, and makes it by a host RET, which the host predicts from
+/// the host CALL in the guest's CALL. If it goes where that expected, it needs no look-up.
+#[unsafe(naked)]
+unsafe extern "sysv64" fn ret<const BANK: usize>() {
+    naked_asm!(
+        log_branch!(0),
+        "movzx ecx, byte ptr [rsp + {top}]",
+        "lea ecx, [rcx - 8]",
+        "mov [rsp + {top}], cl",
+        "movzx r15d, cl",
+        "mov rcx, [rsp + {guest_returns} + r15]",
+        "lea rcx, [rcx + r14 + 1]",
+        "jrcxz 2f",
+        "call {dispatch}",
+        "push rcx",
+        "ret",
+        "2:",
+        "push qword ptr [rsp + {host_returns} + r15]",
+        "ret",
+        page = const slot!(page).displacement,
+        taken_shift = const Counts::TAKEN_SHIFT,
+        log = const slot!(log).displacement,
+        log_targets = const slot!(log_targets).displacement,
+        top = const bank_slot!(BANK, top).displacement,
+        guest_returns = const bank_slot!(BANK, guest_returns).displacement,
+        host_returns = const bank_slot!(BANK, host_returns).displacement,
+        dispatch = sym dispatch::<BANK>,
+    )
+}
+
+#[unsafe(naked)]
+unsafe extern "sysv64" fn any_return<const BANK: usize>() {
+    naked_asm!("call {dispatch}", "jmp rcx", dispatch = sym dispatch::<BANK>)
+}

@@ -72,7 +72,7 @@ impl Builder<'_> {
             let unloaded = self.code().jump_if_rcx_zero();
             self.exit_by(unloaded, site);
         }
-        let (size, alignment) = (plain.operand.size, plain.operand.alignment);
+        let (size, alignment) = (plain.operand.size.into(), plain.operand.alignment);
         let usage = match plain.operand.access {
             fpu::Access::None => None,
             fpu::Access::Read => Some(Use { access: Access::Read, size, alignment }),
@@ -112,7 +112,7 @@ pub(super) fn integer_use(decoded: &Decoded) -> Option<Use> {
     // The host must never take a lock across cache lines.
     let aligned = instruction.has_lock_prefix()
         || matches!(instruction.mnemonic(), Mnemonic::Xchg | Mnemonic::Cmpxchg16b);
-    Some(Use { access, size, alignment: if aligned { size } else { 1 } })
+    Some(Use { access, size: size.into(), alignment: if aligned { size } else { 1 } })
 }
 
 /// Whether the interpreter can run `decoded` in the middle of translated code: it does not branch,

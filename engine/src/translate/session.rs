@@ -5,7 +5,7 @@ use vpmu::{Branch, BranchKind};
 use super::frame::Counts;
 use super::{Action, Entry, LONGEST_TRANSLATION, Site, Translator, runtime};
 use crate::bits::gpr::RSP;
-use crate::code::Blocks;
+use crate::code::{Blocks, Key};
 use crate::cpu::Core;
 use crate::fault::Fault;
 use crate::fpu;
@@ -25,6 +25,25 @@ enum End {
     After(Site, Outcome),
     /// With a logged branch to an address that is not canonical.
     WildBranch,
+}
+
+/// Limits how often one execution of one instruction starts again after a TLB fill. Two of its
+/// accesses may want the same slot, and would push each other out for ever.
+#[derive(Default)]
+struct Retries {
+    /// The instruction's host code, and the counts, which tell its executions apart.
+    at: (u32, u64),
+    made: u8,
+}
+
+impl Retries {
+    const LIMIT: u8 = 3;
+
+    fn allow(&mut self, code: u32, counts: u64) -> bool {
+        let made = if self.at == (code, counts) { self.made.saturating_add(1) } else { 1 };
+        *self = Self { at: (code, counts), made };
+        made <= Self::LIMIT
+    }
 }
 
 impl Translator {
@@ -61,7 +80,7 @@ impl Translator {
     }
 
     fn run_to_end(&mut self, core: &mut Core, blocks: &mut Blocks, entry: Entry) -> End {
-        let mut resume = entry.0;
+        let (mut resume, mut retries) = (entry.0, Retries::default());
         loop {
             let cpu = &mut *core.cpu;
             let tables = cpu.tlb.tables();
@@ -78,7 +97,12 @@ impl Translator {
             } else {
                 let site = self.sites[site as usize];
                 cpu.state.rip = tables.frame.page + site.key.offset() as u64;
-                self.at_site(core, blocks, site)
+                let (counts, missed) = (tables.frame.counts, tables.frame.target);
+                let cured = site.missed.is_some_and(|usage| {
+                    retries.allow(site.code, counts)
+                        && core.fill_tlb(missed, usage.size.into(), usage.access)
+                });
+                if cured { Ok(site.code) } else { self.at_site(core, blocks, site) }
             };
             match next {
                 Ok(address) => resume = address,
@@ -111,21 +135,44 @@ impl Translator {
 
     /// Does what `site` is for. Returns where to resume, or how the session ends.
     fn at_site(&mut self, core: &mut Core, blocks: &mut Blocks, site: Site) -> Result<u32, End> {
+        let frame = &core.cpu.tlb.tables().frame;
+        let (has_budget, target) = (Counts(frame.counts).has_budget(), frame.target);
+
         match site.action {
-            Action::Link if Counts(core.tlb.tables().frame.counts).has_budget() => {
-                let entry = Entry(*self.entries.get(&site.key).ok_or(End::Boundary)?);
-                self.link(site, entry);
-                Ok(entry.0)
+            Action::Link | Action::LinkFar if !has_budget => Err(End::Boundary),
+            Action::Link => self.link(site, site.key),
+            Action::LinkFar => {
+                let key = blocks.key(core).map_err(|_| End::Boundary)?;
+                let entry = self.link(site, key)?;
+                let number = (site.code - u32::from(site.distance)) as usize;
+                self.memory.patch(number, (-(key.page() as i32)).to_le_bytes());
+                Ok(entry)
             }
-            Action::Link => Err(End::Boundary),
-            Action::LoadVectors if core.offer_vectors(true) => Ok(site.resume),
+            Action::LoadVectors if core.offer_vectors(true) => Ok(site.code),
             Action::LoadVectors | Action::InterpretLast => Err(End::Before(site)),
-            Action::Forget => {
-                self.forget(core.tlb.tables(), site.key);
+            Action::CheckNextPage => {
+                // A page that is merely missing from the TLB may not have changed.
+                if core.tlb.code_page(target, site.key.privilege()).is_some() {
+                    self.forget(core.tlb.tables(), site.key);
+                }
                 Err(End::Before(site))
+            }
+            Action::Narrow if self.is_full() => Err(End::Before(site)),
+            Action::Narrow => {
+                let block = blocks.enter(core, site.key).map_err(|_| End::Before(site))?;
+                let entry = self.build(core, blocks, block, site.position(), false);
+                self.aim(site.code + u32::from(site.distance), entry);
+                Ok(entry.0)
             }
             Action::Interpret => core.interpret_at_site(blocks, site),
         }
+    }
+
+    /// Points the jump of a link's site at the translation of `key`, if there is one by now.
+    fn link(&mut self, site: Site, key: Key) -> Result<u32, End> {
+        let entry = *self.entries.get(&key).ok_or(End::Boundary)?;
+        self.aim(site.code, Entry(entry));
+        Ok(entry)
     }
 }
 
@@ -153,7 +200,7 @@ impl Core<'_> {
         }
         // The translation finds its page from RIP, which may have just left it.
         self.state.rip = self.state.rip.wrapping_sub(decoded.length.into());
-        Ok(site.resume)
+        Ok(site.code + u32::from(site.distance))
     }
 
     fn count_translated(&mut self, instructions: u64, not_taken: u64) {
@@ -185,7 +232,7 @@ impl Core<'_> {
         }
         for (branch, &target) in log[first..].iter().zip(&targets[first..]) {
             if let Some(kind) = branch.kind() {
-                let to = branch.near_target().unwrap_or(target);
+                let to = branch.to(target);
                 pmu.record(&Branch {
                     from: branch.from(),
                     to,

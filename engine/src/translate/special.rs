@@ -43,7 +43,7 @@ impl Builder<'_> {
         self.code().mov(TEMP_1, source);
     }
 
-    /// Pushes whatever `value` leaves in the register that it returns. `TEMP_1` survives.
+    /// Pushes whatever `value` leaves in the register that it returns. That and `TEMP_1` survive.
     fn push_with(&mut self, decoded: &Decoded, value: impl FnOnce(&mut Self) -> Reg) {
         let top = Mem::at(GUEST_RSP, -8);
         let host = self.look_up(decoded, top, Use::new(Access::Write, 8));
@@ -117,7 +117,7 @@ impl Builder<'_> {
             self.branch(Some(BranchKind::RelativeJump), self.target(decoded));
         } else {
             self.load_source(decoded);
-            self.branch_indirect(Some(BranchKind::IndirectJump));
+            self.branch_indirect(BranchKind::IndirectJump);
         }
         ENDS
     }
@@ -131,18 +131,19 @@ impl Builder<'_> {
             builder.load_page_address(RCX, builder.next_offset(decoded));
             RCX
         });
+        self.expect_return(self.next_offset(decoded));
         if direct {
             let kind = (decoded.immediate != 0).then_some(BranchKind::RelativeCall);
             self.branch(kind, self.target(decoded));
         } else {
-            self.branch_indirect(Some(BranchKind::IndirectCall));
+            self.branch_indirect(BranchKind::IndirectCall);
         }
         ENDS
     }
 
     pub fn ret(&mut self, decoded: &Decoded) -> Option<bool> {
         self.pop_from(decoded, GUEST_RSP, TEMP_1);
-        self.branch_indirect(Some(BranchKind::Return));
+        self.branch_back();
         ENDS
     }
 

@@ -9,7 +9,7 @@ use iced_x86::{
 };
 use vm_memory::{GuestAddress, GuestMemoryMmap};
 
-use super::builder::{Builder, Scratch};
+use super::builder::{Builder, Position, Scratch};
 use super::frame::{ANCHOR, slot};
 use super::{LARGEST_CODE, LONGEST_TRANSLATION, Translator};
 use crate::code::Key;
@@ -38,9 +38,12 @@ fn audit(code: &[u8], guest: &Instruction) -> usize {
             FlowControl::Next
             | FlowControl::UnconditionalBranch
             | FlowControl::ConditionalBranch => {}
-            FlowControl::IndirectCall => assert_eq!(host.memory_base(), Register::RSP),
+            FlowControl::Call => assert!(host.is_call_near()),
             FlowControl::IndirectBranch if host.op0_register() == Register::RCX => {}
-            _ => assert_eq!(host.memory_displacement32(), slot!(leave).displacement as u32),
+            _ => assert_eq!(
+                (host.memory_base(), host.memory_index()),
+                (Register::RSP, Register::None)
+            ),
         }
         for memory in info.used_memory().iter().filter(|memory| !is_in_tables(memory)) {
             let through_tlb = [memory.base(), memory.index()].contains(&Register::R15);
@@ -59,8 +62,11 @@ fn audit(code: &[u8], guest: &Instruction) -> usize {
                 Register::R15 => {
                     let from_r15 = host.memory_index() == Register::R15;
                     let from_tlb = host.memory_base() == Register::RSP;
-                    holds_offset =
-                        from_r15 && (from_tlb || holds_offset && host.mnemonic() == Mnemonic::Lea);
+                    let windows = slot!(windows).displacement as u64;
+                    let from_window =
+                        (windows..windows + 16 * 8).contains(&host.memory_displacement64());
+                    let folded = holds_offset && host.mnemonic() == Mnemonic::Lea;
+                    holds_offset = from_tlb && (from_r15 || from_window) || from_r15 && folded;
                 }
                 register => assert!(!register.is_segment_register(), "{}", context()),
             }
@@ -97,11 +103,12 @@ fn host_code_reaches_memory_only_through_the_tlb_and_its_own_tables() {
         let mut bytes = PREFIXES[rng.usize(..PREFIXES.len())].to_vec();
         bytes.resize_with(15, || rng.u8(..));
         let guest = Decoder::new(64, &bytes, DecoderOptions::NONE).decode();
-        let key = Key(0).with_offset(rng.usize(..4096 - 15));
-        let mut builder = Builder::new(&mut translator, &mut scratch, &cpu.host_fpu, key);
-        builder.add(&Decoded::new(&guest));
+        let key = Key(0).with_offset(rng.usize(..4096 - 30));
+        let mut builder =
+            Builder::new(&mut translator, &mut scratch, &cpu.host_fpu, Position::start(key));
+        builder.add_block(&[Decoded::new(&guest); 2], true);
         builder.finish();
-        assert!(scratch.code.code.len() * usize::from(LONGEST_TRANSLATION) <= LARGEST_CODE);
+        assert!(scratch.code.code.len() / 2 * usize::from(LONGEST_TRANSLATION) <= LARGEST_CODE);
         accesses += audit(&scratch.code.code, &guest);
         translator.clear(cpu.tlb.tables());
     }

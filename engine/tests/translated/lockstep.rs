@@ -6,9 +6,9 @@ use perfvisor_engine::bits::gpr;
 use perfvisor_engine::{Exception, Exit, Translation};
 
 use crate::support::catalog::Family;
-use crate::support::guest::{CODE_FRAME, Guest, KERNEL_CS, PAGE, USER_CS, pte};
+use crate::support::guest::{CODE_FRAME, DATA_FRAMES, Guest, KERNEL_CS, PAGE, USER_CS, pte};
 use crate::support::program::Program;
-use crate::support::state::{CODE, UserState};
+use crate::support::state::{CODE, DATA, UserState};
 use crate::support::{assemble, seeds};
 
 const PERFEVTSEL0: u32 = 0x186;
@@ -233,6 +233,77 @@ fn a_branch_to_a_non_canonical_address_is_taken_back() {
     for code in branches.repeat(8) {
         pair.0.iter_mut().for_each(|guest| guest.cpu.state.gpr[gpr::RAX] = 1 << 47);
         assert_eq!(pair.run_code(&mut rng, USER_CS, 0, code).vector, Exception::GP);
+    }
+    pair.assert_translated_share(0.1);
+}
+
+#[test]
+fn two_accesses_that_share_a_tlb_slot_do_not_stall() {
+    const ALIAS: u64 = DATA + PAGE + (1 << 28);
+    let Some(mut pair) = Pair::new() else { return };
+    for guest in &mut pair.0 {
+        guest.map(ALIAS, DATA_FRAMES[0] | pte::USER);
+        guest.cpu.state.gpr[gpr::RSI] = ALIAS;
+    }
+    let code =
+        assemble!("mov ecx, 50", "2: push qword ptr [rsi]", "pop rax", "dec ecx", "jnz 2b", "ud2");
+    assert_eq!(pair.run_code(&mut Rng::with_seed(0), USER_CS, 0, code).vector, Exception::UD);
+    pair.assert_translated_share(0.1);
+}
+
+#[test]
+fn accesses_that_share_a_look_up_run_alike_as_they_slide_over_a_page_boundary() {
+    let Some(mut pair) = Pair::new() else { return };
+    // The pages of `DATA` are not adjacent in RAM, and the one after them is not mapped.
+    let code = assemble!(
+        "2: mov rsp, rsi",
+        "push rsi",
+        "push rax",
+        "add rax, [rsp + 24]",
+        "sub rsp, 16",
+        "mov [rsp + 3], eax",
+        "pop rdx",
+        "xor [rsi + 40], rdx",
+        "add rsi, 3",
+        "adc [rsi - 9], al",
+        "xchg rsi, rdi",
+        "inc byte ptr [rsi + 8]",
+        "xchg rsi, rdi",
+        "jmp 2b",
+    );
+    let mut rng = Rng::with_seed(0);
+    let mut start = UserState::random(&mut rng);
+    (start.gpr[gpr::RSI], start.gpr[gpr::RDI]) = (DATA + 64, DATA + PAGE + 7);
+    pair.0.iter_mut().for_each(|guest| guest.start_program(&start));
+    assert_eq!(pair.run_code(&mut rng, USER_CS, 0, code).vector, Exception::PF);
+    pair.assert_translated_share(0.3);
+}
+
+#[test]
+fn calls_and_returns_follow_their_pages_when_those_change() {
+    let Some(mut pair) = Pair::new() else { return };
+    let mut rng = Rng::with_seed(0);
+    // The callee stops in mid-call. Both pages then change, and the return must see that.
+    let caller = |add| [&[0xE8, 0xFB, 0x0F, 0, 0, 0x04, add][..], assemble!("ud2")].concat();
+    let callee = |first| [&[0xB0, first][..], assemble!("ud2", "ret")].concat();
+    for round in (0..24_u8).map(|round| round / 4) {
+        let frames = [2, 4].map(|page| CODE_FRAME + (page + u64::from(round % 2)) * PAGE);
+        for guest in &mut pair.0 {
+            guest.map(CODE, CODE_FRAME | pte::USER);
+            guest.map(CODE + PAGE, frames[1] | pte::USER);
+            if round < 2 {
+                guest.write(CODE_FRAME, &caller(0));
+                guest.write(frames[0], &caller(10 + round));
+                guest.write(frames[1], &callee(round));
+            }
+        }
+        pair.run_code(&mut rng, USER_CS, 0, &[]);
+        for guest in &mut pair.0 {
+            guest.map(CODE, frames[0] | pte::USER);
+            guest.cpu.state.rip += 2;
+        }
+        pair.run_past_pmis(&mut rng, |_| 0);
+        assert_eq!(pair.0[1].cpu.state.gpr[gpr::RAX] as u8, 10 + 2 * (round % 2));
     }
     pair.assert_translated_share(0.1);
 }
