@@ -30,7 +30,7 @@ pub use features::{Feature, Features};
 pub use model::{
     CRYSTAL_HZ, CpuModel, LINEAR_ADDRESS_BITS, MAX_VCPUS, ModelError, PHYSICAL_ADDRESS_BITS,
 };
-pub use pmu_model::{ParsePmuModelError, PmuModel};
+pub use pmu_model::{Microarchitecture, ParsePmuModelError, PmuModel};
 pub use processor::{Location, Processor};
 pub use rules::{Finding, Report, Severity, Verdict};
 pub use table::{CpuidTable, DuplicateLeaf, Entry, Live, Register, Registers};

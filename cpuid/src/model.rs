@@ -3,7 +3,8 @@
 use std::ops::RangeInclusive;
 
 use crate::{
-    CpuidTable, Feature, Features, Finding, PmuModel, Processor, Registers, Severity, leaf,
+    CpuidTable, Feature, Features, Finding, Microarchitecture, PmuModel, Processor, Registers,
+    Severity, leaf,
 };
 
 /// The core crystal clock of leaf 0x15. A guest takes it for the rate of the APIC timer.
@@ -18,6 +19,8 @@ pub const MAX_VCPUS: u32 = 255;
 const TSC_KHZ_RANGE: RangeInclusive<u32> = 10_000..=60_000_000;
 /// Family 6, model 0xF0, stepping 1. No kernel knows this model, so none expects its quirks.
 const GENERIC_SIGNATURE: u32 = 0x000F_0601;
+/// Family 6, model 0x8F, stepping 8.
+const SAPPHIRE_RAPIDS_SIGNATURE: u32 = 0x0008_06F8;
 const BRAND: &str = "Perfvisor Virtual CPU";
 const CACHE_LINE: u32 = 64;
 
@@ -108,7 +111,10 @@ impl CpuModel {
             bits(&[0, 2, 3, 4, 5, 6, 7, 8, 9, 11, 12, 13, 14, 15, 16, 19, 23, 24, 25, 26]);
         const HTT: u32 = 1 << 28;
         *table.edit(leaf::FEATURES, 0) = Registers {
-            eax: GENERIC_SIGNATURE,
+            eax: match self.pmu.microarchitecture() {
+                Microarchitecture::Generic => GENERIC_SIGNATURE,
+                Microarchitecture::SapphireRapids => SAPPHIRE_RAPIDS_SIGNATURE,
+            },
             ebx: self.apic_ids().min(0xFF) << 16 | (CACHE_LINE / 8) << 8,
             ecx: ECX | leaf::HYPERVISOR_PRESENT | flag(self.pmu.has_counters(), leaf::PDCM),
             edx: EDX | flag(self.vcpus > 1, HTT),

@@ -5,15 +5,28 @@ use std::str::FromStr;
 
 const DEFAULT_DEPTH: usize = 32;
 
+/// The processor that a guest is told it has, which decides the events that perf knows by name.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Microarchitecture {
+    /// A model that no kernel knows, with the architectural events alone.
+    #[default]
+    Generic,
+    /// Sapphire Rapids, with the MSRs that extend its event selects.
+    SapphireRapids,
+}
+
 /// What PMU a guest has. The default is none.
 ///
 /// It parses from, and prints as, `off`, `counters` or `lbr[,depth=8|16|24|32][,xsave=on|off]`.
+/// The last two also take `,model=generic|sapphirerapids`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PmuModel {
     counters: bool,
     /// Zero without Architectural LBR.
     lbr_depth: usize,
     lbr_xsave: bool,
+    microarchitecture: Microarchitecture,
 }
 
 impl PmuModel {
@@ -62,6 +75,11 @@ impl PmuModel {
         self.lbr_xsave
     }
 
+    /// The processor that the PMU belongs to.
+    pub fn microarchitecture(&self) -> Microarchitecture {
+        self.microarchitecture
+    }
+
     /// The same PMU with its LBRs reachable through MSRs alone.
     pub(crate) fn without_lbr_xsave(self) -> Self {
         Self { lbr_xsave: false, ..self }
@@ -76,6 +94,14 @@ impl PmuModel {
         match key {
             "depth" | "xsave" if !self.has_lbr() => {
                 return Err(ParsePmuModelError::NeedsLbr(key.to_owned()));
+            }
+            "model" if !self.counters => return Err(ParsePmuModelError::NeedsLbr(key.to_owned())),
+            "model" => {
+                self.microarchitecture = match value {
+                    "generic" => Microarchitecture::Generic,
+                    "sapphirerapids" => Microarchitecture::SapphireRapids,
+                    _ => return Err(bad_value("generic or sapphirerapids")),
+                };
             }
             "depth" => {
                 let depth = value.parse().ok().filter(|depth| [8, 16, 24, 32].contains(depth));
@@ -102,10 +128,10 @@ pub enum ParsePmuModelError {
     #[error("{0:?} is not a kind of PMU; use off, counters or lbr")]
     UnknownKind(String),
     /// An option does not exist.
-    #[error("there is no option {0:?}; the options are depth and xsave")]
+    #[error("there is no option {0:?}; the options are depth, xsave and model")]
     UnknownOption(String),
-    /// An option was given for a PMU without LBRs.
-    #[error("{0} applies to LBRs; write lbr,{0}=...")]
+    /// An option was given for a kind of PMU that it does not apply to.
+    #[error("{0} does not apply to this kind of PMU; write lbr,{0}=...")]
     NeedsLbr(String),
     /// An option was given twice.
     #[error("{0} is given twice; keep one")]
@@ -130,7 +156,12 @@ impl FromStr for PmuModel {
         let mut model = match words.next().unwrap_or_default() {
             "off" => Self::default(),
             "counters" => Self { counters: true, ..Self::default() },
-            "lbr" => Self { counters: true, lbr_depth: DEFAULT_DEPTH, lbr_xsave: true },
+            "lbr" => Self {
+                counters: true,
+                lbr_depth: DEFAULT_DEPTH,
+                lbr_xsave: true,
+                ..Self::default()
+            },
             other => return Err(ParsePmuModelError::UnknownKind(other.to_owned())),
         };
         let mut seen = Vec::new();
@@ -148,15 +179,19 @@ impl FromStr for PmuModel {
 
 impl fmt::Display for PmuModel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if !self.has_lbr() {
-            return f.write_str(if self.counters { "counters" } else { "off" });
+        if self.has_lbr() {
+            f.write_str("lbr")?;
+            if self.lbr_depth != DEFAULT_DEPTH {
+                write!(f, ",depth={}", self.lbr_depth)?;
+            }
+            if !self.lbr_xsave {
+                f.write_str(",xsave=off")?;
+            }
+        } else {
+            f.write_str(if self.counters { "counters" } else { "off" })?;
         }
-        f.write_str("lbr")?;
-        if self.lbr_depth != DEFAULT_DEPTH {
-            write!(f, ",depth={}", self.lbr_depth)?;
-        }
-        if !self.lbr_xsave {
-            f.write_str(",xsave=off")?;
+        if self.microarchitecture == Microarchitecture::SapphireRapids {
+            f.write_str(",model=sapphirerapids")?;
         }
         Ok(())
     }

@@ -112,7 +112,9 @@ fn a_bad_spelling_names_the_cause() {
         ("lbr,xsave=yes", "use on or off"),
         ("lbr,deep=8", "no option \"deep\""),
         ("lbr,depth=8,depth=16", "depth is given twice"),
-        ("counters,depth=8", "depth applies to LBRs"),
+        ("counters,depth=8", "depth does not apply"),
+        ("off,model=generic", "model does not apply"),
+        ("lbr,model=skylake", "use generic or sapphirerapids"),
     ] {
         let message = text.parse::<PmuModel>().unwrap_err().to_string();
         assert!(message.contains(cause), "{text}: {message}");
@@ -125,7 +127,10 @@ fn every_valid_model_gives_a_table_that_passes() {
     for _ in 0..300 {
         let lbr =
             format!("lbr,depth={},xsave={}", 8 * rng.u8(1..=4), ["on", "off"][rng.usize(..2)]);
-        let pmu: PmuModel = ["off", "counters", &lbr, &lbr][rng.usize(..4)].parse().unwrap();
+        let pmu: PmuModel = ["off", "counters", "counters,model=sapphirerapids", &lbr, &lbr]
+            [rng.usize(..5)]
+        .parse()
+        .unwrap();
         assert_eq!(pmu.to_string().parse(), Ok(pmu));
         let features = Features::all()
             .iter()

@@ -156,6 +156,31 @@ fn linux_6_1_counts_and_samples() {
     counts_and_samples(Series::V6_1);
 }
 
+#[test]
+fn sapphire_rapids_events_work_by_name() {
+    const EVENTS: [(&str, u64); 5] = [
+        ("br_inst_retired.near_taken:u", 3),
+        ("br_inst_retired.cond:u", 2),
+        ("br_inst_retired.all_branches:u", 4),
+        ("inst_retired.any:u", 8),
+        ("L1-dcache-loads:u", 0),
+    ];
+    let (kernel, _) = (need!(Kernel::find(Series::V6_12)), need!(tool("perf")));
+    let workloads = Workloads::build();
+    let vm = (workloads.vm(&kernel, "lbr,model=sapphirerapids", 1))
+        .step("stat", &perf::count_loop_script(&EVENTS))
+        .step("defaults", "perf stat -d ./counted_loop 00001000")
+        .step("record", "perf record -e br_inst_retired.near_taken:u -c 10007 -b -o branches.data ./branches 200")
+        .step("precise", "perf record -e br_inst_retired.near_taken:upp -b -o precise.data true");
+    let (run, banner) = finish(vm);
+    assert_banner(&banner, 32);
+    assert!(banner.contains("Sapphire Rapids events"), "{banner}");
+    perf::assert_exact_counts(&run.step("stat"), &EVENTS);
+    run.step("defaults").success().stderr_has("instructions");
+    workloads.assert_branches(&run, 32);
+    assert!(!run.step("precise").status().success(), "there is no PEBS, so :pp must be refused");
+}
+
 /// Every record ends in the kernel, and every call at the start of one of its functions.
 fn assert_kernel_branches(perf_data: &Path, kallsyms: &str) {
     let symbols: HashSet<u64> = kallsyms

@@ -32,6 +32,7 @@
 mod branch;
 mod counter;
 mod events;
+mod extra;
 mod image;
 mod lbr;
 pub mod msr;

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::extra::{ExtraRegisters, MSR_OFFCORE_RSP_0, MSR_PEBS_LD_LAT_THRESHOLD};
+
 /// General counter 0. Writes are sign-extended from bit 31.
 pub const IA32_PMC0: u32 = 0xC1;
 /// The event select of general counter 0.
@@ -63,12 +65,14 @@ const LBR_TOS: Range<u32> = block(IA32_LBR_0_TO_IP, MAX_LBR_DEPTH);
 pub(crate) const RANGES: &[Range<u32>] = &[
     COUNTERS,
     EVENT_SELECTS,
+    block(MSR_OFFCORE_RSP_0, 2),
     block(IA32_DEBUGCTL, 1),
     block(IA32_LER_FROM_IP, 2),
     block(IA32_LER_INFO, 1),
     FIXED_COUNTERS,
     block(IA32_PERF_CAPABILITIES, 1),
     IA32_FIXED_CTR_CTRL..IA32_PERF_GLOBAL_INUSE + 1,
+    block(MSR_PEBS_LD_LAT_THRESHOLD, 2),
     FULL_WIDTH_COUNTERS,
     block(IA32_XSS, 1),
     LBR_INFOS,
@@ -86,6 +90,7 @@ const fn block(first: u32, count: usize) -> Range<u32> {
 pub(crate) enum Msr {
     Perfmon(PerfmonMsr),
     Lbr(LbrMsr),
+    Extra(usize),
     DebugControl,
     Capabilities,
     Xss,
@@ -147,7 +152,7 @@ impl Msr {
             _ if let Some(n) = index(LBR_FROMS) => Self::Lbr(L::Entry(n, Field::From)),
             _ if let Some(n) = index(LBR_TOS) => Self::Lbr(L::Entry(n, Field::To)),
             _ if let Some(n) = index(LBR_INFOS) => Self::Lbr(L::Entry(n, Field::Info)),
-            _ => return None,
+            _ => Self::Extra(ExtraRegisters::index(msr)?),
         })
     }
 }

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use cpuid::PmuModel;
+use cpuid::{Microarchitecture, PmuModel};
 use xsave::{Fault, LbrComponent};
 
+use crate::extra::ExtraRegisters;
 use crate::msr::{self, Msr};
 use crate::perfmon::{CTR_FRZ, LBR_FRZ, Perfmon};
 use crate::{Branch, BranchKind, Events, GeneralProtection, LbrStack, Ring, checked};
@@ -44,6 +45,7 @@ pub struct Vpmu {
     model: PmuModel,
     perfmon: Perfmon,
     lbr: LbrStack,
+    extra: ExtraRegisters,
     debug_control: u64,
     xss: u64,
     statistics: Statistics,
@@ -56,6 +58,7 @@ impl Vpmu {
             model: *model,
             perfmon: Perfmon::new(model),
             lbr: LbrStack::new(model),
+            extra: ExtraRegisters::default(),
             debug_control: 0,
             xss: 0,
             statistics: Statistics::default(),
@@ -82,6 +85,7 @@ impl Vpmu {
         match self.decode(msr)? {
             Msr::Perfmon(msr) => self.perfmon.read(msr),
             Msr::Lbr(msr) => self.lbr.read(msr),
+            Msr::Extra(index) => Ok(self.extra.read(index)),
             Msr::DebugControl => Ok(self.debug_control),
             Msr::Capabilities => Ok(FW_WRITE | flag(self.model.has_lbr(), ARCH_LBR_FORMAT)),
             Msr::Xss => Ok(self.xss),
@@ -93,6 +97,7 @@ impl Vpmu {
         match self.decode(msr)? {
             Msr::Perfmon(msr) => self.perfmon.write(msr, value)?,
             Msr::Lbr(msr) => self.lbr.write(msr, value)?,
+            Msr::Extra(index) => self.extra.write(index, value)?,
             Msr::DebugControl => {
                 let freezes =
                     flag(self.model.has_counters(), FREEZE_LBRS_ON_PMI | FREEZE_PERFMON_ON_PMI);
@@ -250,6 +255,7 @@ impl Vpmu {
         let exists = |msr: &Msr| match msr {
             Msr::Perfmon(_) | Msr::Capabilities => self.model.has_counters(),
             Msr::Lbr(_) => self.model.has_lbr(),
+            Msr::Extra(_) => self.model.microarchitecture() == Microarchitecture::SapphireRapids,
             Msr::DebugControl | Msr::Xss => true,
         };
         Msr::decode(msr).filter(exists).ok_or(GeneralProtection)

@@ -80,6 +80,10 @@ fn a_model_has_only_its_own_msrs() {
     };
     assert_eq!(readable("off"), [IA32_DEBUGCTL, IA32_XSS]);
     assert_eq!(readable("lbr").len() - readable("counters").len(), 2 + 3 + 3 * 32);
+    let extra = readable("lbr,model=sapphirerapids")
+        .into_iter()
+        .filter(|msr| !readable("lbr").contains(msr));
+    assert_eq!(extra.collect::<Vec<_>>(), [0x1A6, 0x1A7, 0x3F6, 0x3F7]);
     assert_eq!(pmu("lbr", &[]).read_msr(IA32_PERF_CAPABILITIES), Ok(0x203F));
     assert_eq!(pmu("counters", &[]).read_msr(IA32_PERF_CAPABILITIES), Ok(0x2000));
     assert_eq!(writable_bits(&mut pmu("lbr,xsave=off", &[]), IA32_XSS), 0);
