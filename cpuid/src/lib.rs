@@ -1,7 +1,8 @@
 //! A guest's CPUID table, derived from one CPU and PMU model and checked for consistency.
 //!
 //! One [`PmuModel`] yields leaves 7, 0xA, 0xD and 0x1C here, and the MSRs and the XSAVE size in
-//! `perfvisor-vpmu`, so they cannot disagree by accident.
+//! `perfvisor-vpmu`, so they cannot disagree by accident. A [`Fault`] or an [`Override`] makes
+//! them disagree on purpose, and a [`Dump`] applies the same rules to anyone else's table.
 //!
 //! ```
 //! use perfvisor_cpuid::{CpuModel, Features, Live};
@@ -18,18 +19,24 @@
 
 #![forbid(unsafe_code)]
 
+mod dump;
+mod fault;
 mod features;
 mod leaf;
 mod model;
+mod overrides;
 mod pmu_model;
 mod processor;
 mod rules;
 mod table;
 
+pub use dump::{Dump, DumpError, Format, Group};
+pub use fault::Fault;
 pub use features::{Feature, Features};
 pub use model::{
     CRYSTAL_HZ, CpuModel, LINEAR_ADDRESS_BITS, MAX_VCPUS, ModelError, PHYSICAL_ADDRESS_BITS,
 };
+pub use overrides::{Override, ParseOverrideError};
 pub use pmu_model::{Microarchitecture, ParsePmuModelError, PmuModel};
 pub use processor::{Location, Processor};
 pub use rules::{Finding, Report, Severity, Verdict};

@@ -3,8 +3,8 @@
 use std::ops::RangeInclusive;
 
 use crate::{
-    CpuidTable, Feature, Features, Finding, Microarchitecture, PmuModel, Processor, Registers,
-    Severity, leaf,
+    CpuidTable, Feature, Features, Finding, Microarchitecture, Override, PmuModel, Processor,
+    Registers, Severity, leaf,
 };
 
 /// The core crystal clock of leaf 0x15. A guest takes it for the rate of the APIC timer.
@@ -46,13 +46,29 @@ pub struct CpuModel {
     vcpus: u32,
     tsc_khz: u32,
     features: Features,
+    overrides: Vec<Override>,
+    allow_inconsistent: bool,
 }
 
 impl CpuModel {
     /// Describes a processor. Without [`Feature::Xsaves`], the LBRs are reached through MSRs alone.
     pub fn new(pmu: PmuModel, vcpus: u32, tsc_khz: u32, features: Features) -> Self {
         let pmu = if features.has(Feature::Xsaves) { pmu } else { pmu.without_lbr_xsave() };
-        Self { pmu, vcpus, tsc_khz, features }
+        Self { pmu, vcpus, tsc_khz, features, overrides: Vec::new(), allow_inconsistent: false }
+    }
+
+    /// Sets registers by hand, after everything else. This changes what CPUID says, and not what the
+    /// PMU does.
+    #[must_use]
+    pub fn with_overrides(mut self, overrides: impl IntoIterator<Item = Override>) -> Self {
+        self.overrides.extend(overrides);
+        self
+    }
+
+    /// Whether [`table`](Self::table) lets overrides break the rules.
+    #[must_use]
+    pub fn allow_inconsistent(self, allow_inconsistent: bool) -> Self {
+        Self { allow_inconsistent, ..self }
     }
 
     /// The PMU that the table describes. Build each vCPU's PMU from this.
@@ -65,7 +81,7 @@ impl CpuModel {
         self.features
     }
 
-    /// The CPUID table, once it has passed every rule.
+    /// The CPUID table, once it has passed every rule but those that the PMU's fault breaks.
     pub fn table(&self) -> Result<CpuidTable, ModelError> {
         if !(1..=MAX_VCPUS).contains(&self.vcpus) {
             return Err(ModelError::Vcpus(self.vcpus));
@@ -89,10 +105,19 @@ impl CpuModel {
         for flag in self.features.iter().map(Feature::flag) {
             table.edit(flag.leaf, flag.subleaf)[flag.register] |= flag.mask;
         }
-        let findings = Processor::from_table(&table).check().findings;
-        match findings.into_iter().find(|finding| finding.severity == Severity::Error) {
-            Some(finding) => Err(ModelError::Inconsistent(Box::new(finding))),
-            None => Ok(table),
+        let mut intended = Vec::new();
+        if let Some(fault) = self.pmu.fault() {
+            fault.bend(&mut table);
+            intended = errors(&table);
+        }
+        for change in &self.overrides {
+            table.pin(change.at, change.value);
+        }
+        match errors(&table).into_iter().find(|finding| !intended.contains(finding)) {
+            Some(finding) if !self.allow_inconsistent => {
+                Err(ModelError::Inconsistent(Box::new(finding)))
+            }
+            _ => Ok(table),
         }
     }
 
@@ -211,7 +236,7 @@ impl CpuModel {
         if self.pmu.has_lbr_xsave() {
             table.edit(leaf::XSAVE, 1).ecx = leaf::XSS_LBR;
             let lbr = table.edit(leaf::XSAVE, leaf::LBR_COMPONENT);
-            lbr.eax = xsave::lbr_size(self.pmu.lbr_depth()) as u32;
+            lbr.eax = self.pmu.lbr_state_size(self.pmu.lbr_depth()) as u32;
             lbr.ecx = leaf::SUPERVISOR_COMPONENT;
         }
     }
@@ -232,7 +257,9 @@ impl CpuModel {
         if self.pmu.has_lbr() {
             *table.edit(leaf::ARCH_LBR, 0) = Registers {
                 eax: LINEAR_IPS | u32::from(self.pmu.lbr_depth_mask()),
-                ebx: leaf::LBR_FILTERS,
+                ebx: flag(self.pmu.has_lbr_ring_filter(), leaf::LBR_CPL_FILTER)
+                    | flag(self.pmu.has_lbr_type_filter(), leaf::LBR_BRANCH_FILTER)
+                    | flag(self.pmu.has_lbr_call_stack(), leaf::LBR_CALL_STACK),
                 ecx: BRANCH_TYPE_FIELD,
                 edx: 0,
             };
@@ -243,6 +270,12 @@ impl CpuModel {
     fn apic_ids(&self) -> u32 {
         self.vcpus.next_power_of_two()
     }
+}
+
+fn errors(table: &CpuidTable) -> Vec<Finding> {
+    let mut findings = Processor::from_table(table).check().findings;
+    findings.retain(|finding| finding.severity == Severity::Error);
+    findings
 }
 
 fn power(table: &mut CpuidTable) {

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use crate::Fault;
+
 const DEFAULT_DEPTH: usize = 32;
 
 /// The processor that a guest is told it has, which decides the events that perf knows by name.
@@ -19,7 +21,7 @@ pub enum Microarchitecture {
 /// What PMU a guest has. The default is none.
 ///
 /// It parses from, and prints as, `off`, `counters` or `lbr[,depth=8|16|24|32][,xsave=on|off]`.
-/// The last two also take `,model=generic|sapphirerapids`.
+/// The last two also take `,model=generic|sapphirerapids`, and `lbr` takes `,fault=NAME`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PmuModel {
     counters: bool,
@@ -27,6 +29,7 @@ pub struct PmuModel {
     lbr_depth: usize,
     lbr_xsave: bool,
     microarchitecture: Microarchitecture,
+    fault: Option<Fault>,
 }
 
 impl PmuModel {
@@ -40,12 +43,16 @@ impl PmuModel {
 
     /// The number of general-purpose counters.
     pub fn general_counters(&self) -> usize {
-        if self.counters { 8 } else { 0 }
+        match self.fault {
+            Some(Fault::OneCounter) => 1,
+            _ if self.counters => 8,
+            _ => 0,
+        }
     }
 
     /// The number of fixed-function counters.
     pub fn fixed_counters(&self) -> usize {
-        if self.counters { 3 } else { 0 }
+        if self.counters && self.fault != Some(Fault::NoFixedCounters) { 3 } else { 0 }
     }
 
     /// Whether there is Architectural LBR.
@@ -55,17 +62,24 @@ impl PmuModel {
 
     /// The greatest LBR depth, which is also the depth after reset. Zero without LBRs.
     pub fn lbr_depth(&self) -> usize {
-        self.lbr_depth
+        if self.fault == Some(Fault::Depth64) { 64 } else { self.lbr_depth }
+    }
+
+    /// How many bytes of LBR state XSAVES moves while IA32_LBR_DEPTH is `depth`.
+    pub fn lbr_state_size(&self, depth: usize) -> usize {
+        let size = xsave::lbr_size(depth);
+        self.fault.map_or(size, |fault| fault.lbr_state_size(size))
     }
 
     /// The depths that IA32_LBR_DEPTH accepts: bit n stands for 8 x (n + 1).
     ///
     /// They are the greatest depth and the powers of two below it, as on Intel's processors.
     pub fn lbr_depth_mask(&self) -> u8 {
+        let greatest = if self.fault == Some(Fault::DepthMaskZero) { 0 } else { self.lbr_depth() };
         (0..8)
             .filter(|bit| {
                 let depth: usize = 8 * (bit + 1);
-                depth == self.lbr_depth || depth < self.lbr_depth && depth.is_power_of_two()
+                depth == greatest || depth < greatest && depth.is_power_of_two()
             })
             .fold(0, |mask, bit| mask | 1 << bit)
     }
@@ -80,6 +94,11 @@ impl PmuModel {
         self.microarchitecture
     }
 
+    /// What is deliberately wrong with the PMU.
+    pub fn fault(&self) -> Option<Fault> {
+        self.fault
+    }
+
     /// The same PMU with its LBRs reachable through MSRs alone.
     pub(crate) fn without_lbr_xsave(self) -> Self {
         Self { lbr_xsave: false, ..self }
@@ -92,7 +111,7 @@ impl PmuModel {
             expected,
         };
         match key {
-            "depth" | "xsave" if !self.has_lbr() => {
+            "depth" | "xsave" | "fault" if !self.has_lbr() => {
                 return Err(ParsePmuModelError::NeedsLbr(key.to_owned()));
             }
             "model" if !self.counters => return Err(ParsePmuModelError::NeedsLbr(key.to_owned())),
@@ -102,6 +121,11 @@ impl PmuModel {
                     "sapphirerapids" => Microarchitecture::SapphireRapids,
                     _ => return Err(bad_value("generic or sapphirerapids")),
                 };
+            }
+            "fault" => {
+                let fault = Fault::ALL.iter().find(|fault| fault.name() == value);
+                self.fault =
+                    Some(*fault.ok_or_else(|| bad_value("a name that `perfvisor faults` lists"))?);
             }
             "depth" => {
                 let depth = value.parse().ok().filter(|depth| [8, 16, 24, 32].contains(depth));
@@ -128,7 +152,7 @@ pub enum ParsePmuModelError {
     #[error("{0:?} is not a kind of PMU; use off, counters or lbr")]
     UnknownKind(String),
     /// An option does not exist.
-    #[error("there is no option {0:?}; the options are depth, xsave and model")]
+    #[error("there is no option {0:?}; the options are depth, xsave, model and fault")]
     UnknownOption(String),
     /// An option was given for a kind of PMU that it does not apply to.
     #[error("{0} does not apply to this kind of PMU; write lbr,{0}=...")]
@@ -136,6 +160,9 @@ pub enum ParsePmuModelError {
     /// An option was given twice.
     #[error("{0} is given twice; keep one")]
     Repeated(String),
+    /// A fault was given with an option that undoes it.
+    #[error("fault={0} cannot go with {1}; remove that option")]
+    Conflict(Fault, &'static str),
     /// An option has a value that it cannot take.
     #[error("{key} cannot be {value:?}; use {expected}")]
     BadValue {
@@ -173,7 +200,15 @@ impl FromStr for PmuModel {
             model.set(key, value)?;
             seen.push(key);
         }
-        Ok(model)
+        match model.fault {
+            Some(fault) if fault.concerns_xsave() && !model.lbr_xsave => {
+                Err(ParsePmuModelError::Conflict(fault, "xsave=off"))
+            }
+            Some(fault @ Fault::Depth64) if seen.contains(&"depth") => {
+                Err(ParsePmuModelError::Conflict(fault, "depth"))
+            }
+            _ => Ok(model),
+        }
     }
 }
 
@@ -193,6 +228,6 @@ impl fmt::Display for PmuModel {
         if self.microarchitecture == Microarchitecture::SapphireRapids {
             f.write_str(",model=sapphirerapids")?;
         }
-        Ok(())
+        self.fault.map_or(Ok(()), |fault| write!(f, ",fault={fault}"))
     }
 }

@@ -5,6 +5,15 @@ use std::fmt;
 
 use crate::{CpuidTable, Live, Register, Registers, leaf};
 
+const JUDGED_LEAVES: [u32; 6] = [
+    leaf::VENDOR,
+    leaf::FEATURES,
+    leaf::EXTENDED_FEATURES,
+    leaf::PERFMON,
+    leaf::XSAVE,
+    leaf::ARCH_LBR,
+];
+
 /// One register of one leaf. It prints as `0xd.15:eax`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Location {
@@ -43,6 +52,8 @@ pub struct Processor {
     pub(crate) complete: bool,
     /// XCR0 | IA32_XSS at that moment, if known.
     pub(crate) enabled_components: Option<u64>,
+    /// The compacted size as Linux added it up, and as CPUID gave it to Linux, if Linux complained.
+    pub(crate) linux_sizes: Option<(u32, u32)>,
 }
 
 impl Processor {
@@ -58,10 +69,29 @@ impl Processor {
         processor
     }
 
+    /// The processor that runs the calling thread. Pin the thread first.
+    #[cfg(target_arch = "x86_64")]
+    pub fn host() -> Self {
+        let mut processor = Self { complete: true, ..Self::default() };
+        let components = (1..63).map(|subleaf| (leaf::XSAVE, subleaf));
+        for (leaf, subleaf) in JUDGED_LEAVES.map(|leaf| (leaf, 0)).into_iter().chain(components) {
+            processor.set_leaf(leaf, subleaf, crate::features::host_cpuid(leaf, subleaf));
+        }
+        processor
+    }
+
     pub(crate) fn set_leaf(&mut self, leaf: u32, subleaf: u32, registers: Registers) {
         for register in Register::ALL {
             let bits = Bits { value: registers[register], known: u32::MAX };
-            self.registers.insert(Location::new(leaf, subleaf, register), bits);
+            self.set_bits(Location::new(leaf, subleaf, register), bits);
+        }
+    }
+
+    /// Keeps only what a rule reads, so that like processors compare equal despite their APIC IDs.
+    pub(crate) fn set_bits(&mut self, at: Location, bits: Bits) {
+        if JUDGED_LEAVES.contains(&at.leaf) && at != Location::new(leaf::FEATURES, 0, Register::Ebx)
+        {
+            self.registers.insert(at, bits);
         }
     }
 

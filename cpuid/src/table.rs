@@ -1,10 +1,10 @@
 //! The CPUID table, and what the instruction returns from it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::ops::{Index, IndexMut};
 
-use crate::leaf;
+use crate::{Location, leaf};
 
 /// What CPUID returns.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -29,6 +29,12 @@ pub enum Register {
 impl Register {
     /// The four registers, in the usual order.
     pub const ALL: [Self; 4] = [Self::Eax, Self::Ebx, Self::Ecx, Self::Edx];
+
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        Self::ALL
+            .into_iter()
+            .find(|register| register.to_string().eq_ignore_ascii_case(name.trim()))
+    }
 }
 
 impl fmt::Display for Register {
@@ -100,6 +106,8 @@ pub struct DuplicateLeaf {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CpuidTable {
     leaves: BTreeMap<(u32, u32), Registers>,
+    /// The registers that keep their stored value whatever the vCPU's state.
+    pinned: BTreeSet<Location>,
 }
 
 impl CpuidTable {
@@ -131,11 +139,13 @@ impl CpuidTable {
 
     /// Every leaf in ascending order, as a vCPU in the state `live` sees it.
     pub fn entries(&self, live: &Live) -> impl Iterator<Item = Entry> {
-        self.leaves.keys().map(move |&(leaf, subleaf)| Entry {
-            leaf,
-            subleaf: leaf::has_subleaves(leaf).then_some(subleaf),
-            registers: self.with_live_fields(leaf, subleaf, live),
-        })
+        self.leaves.keys().filter(|(leaf, _)| self.is_in_range(*leaf)).map(
+            move |&(leaf, subleaf)| Entry {
+                leaf,
+                subleaf: leaf::has_subleaves(leaf).then_some(subleaf),
+                registers: self.with_live_fields(leaf, subleaf, live),
+            },
+        )
     }
 
     /// The bits that XSETBV may set in XCR0.
@@ -152,6 +162,12 @@ impl CpuidTable {
     /// A leaf to edit, which is added if it is absent.
     pub(crate) fn edit(&mut self, leaf: u32, subleaf: u32) -> &mut Registers {
         self.leaves.entry(key(leaf, subleaf)).or_default()
+    }
+
+    /// Fixes a register's value, and makes its leaf answer even if it is out of range.
+    pub(crate) fn pin(&mut self, at: Location, value: u32) {
+        self.edit(at.leaf, at.subleaf)[at.register] = value;
+        self.pinned.insert(at);
     }
 
     /// The size of a compacted XSAVE area that holds `components`, by this table's own leaves.
@@ -179,6 +195,7 @@ impl CpuidTable {
     fn is_in_range(&self, leaf: u32) -> bool {
         let first = leaf & 0xC000_0000;
         self.get(first, 0).is_some_and(|range| leaf <= range.eax)
+            || self.pinned.iter().any(|at| at.leaf == leaf)
     }
 
     fn with_live_fields(&self, leaf: u32, subleaf: u32, live: &Live) -> Registers {
@@ -201,6 +218,9 @@ impl CpuidTable {
                 registers.ebx = saturate(self.compacted_size(live.xcr0 | live.xss));
             }
             _ => {}
+        }
+        for at in self.pinned.iter().filter(|at| (at.leaf, at.subleaf) == key(leaf, subleaf)) {
+            registers[at.register] = self.stored(leaf, subleaf)[at.register];
         }
         registers
     }

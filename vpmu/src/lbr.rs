@@ -4,7 +4,7 @@ use cpuid::{LINEAR_ADDRESS_BITS, PmuModel};
 use xsave::{Fault, LbrComponent};
 
 use crate::msr::{Field, LbrMsr, MAX_LBR_DEPTH};
-use crate::{Branch, BranchKind, GeneralProtection, Ring, checked};
+use crate::{Branch, BranchKind, GeneralProtection, Ring, checked, flag};
 
 // IA32_LBR_CTL.
 const LBR_EN: u64 = 1 << 0;
@@ -60,6 +60,10 @@ impl LbrEntry {
 #[derive(Clone, Debug)]
 pub struct LbrStack {
     depth_mask: u8,
+    /// The bits of IA32_LBR_CTL that exist.
+    control_bits: u64,
+    /// The filter bits that do not exist, and so let everything pass.
+    implied_filters: u64,
     control: u64,
     depth: usize,
     last_event: LbrEntry,
@@ -71,8 +75,12 @@ pub struct LbrStack {
 impl LbrStack {
     /// The registers after reset.
     pub fn new(model: &PmuModel) -> Self {
+        let filters = flag(model.has_lbr_ring_filter(), OS | USR)
+            | flag(model.has_lbr_type_filter(), BRANCH_TYPES);
         Self {
             depth_mask: model.lbr_depth_mask(),
+            control_bits: LBR_EN | filters | flag(model.has_lbr_call_stack(), CALL_STACK),
+            implied_filters: (OS | USR | BRANCH_TYPES) & !filters,
             control: 0,
             depth: model.lbr_depth(),
             last_event: LbrEntry::default(),
@@ -118,13 +126,13 @@ impl LbrStack {
     /// Whether some branch in some ring passes the filters.
     #[inline]
     pub(crate) fn accepts_any(&self) -> bool {
-        self.is_enabled() && self.control & (OS | USR) != 0 && self.control & BRANCH_TYPES != 0
+        self.is_enabled() && self.filters() & (OS | USR) != 0 && self.filters() & BRANCH_TYPES != 0
     }
 
     #[inline]
     pub(crate) fn accepts(&self, ring: Ring, kind: BranchKind) -> bool {
         let needed = LBR_EN | ring_bit(ring) | kind.filter_bit();
-        self.control & needed == needed
+        self.filters() & needed == needed
     }
 
     #[inline]
@@ -143,7 +151,7 @@ impl LbrStack {
             self.ring[self.slot(self.depth)] = LbrEntry::default();
             self.newest = self.slot(1);
         } else {
-            let visible = self.control & ring_bit(branch.from_ring) != 0;
+            let visible = self.filters() & ring_bit(branch.from_ring) != 0;
             self.newest = self.slot(MAX_LBR_DEPTH - 1);
             self.ring[self.slot(0)] = LbrEntry {
                 from: if visible { branch.from } else { HIDDEN_SOURCE },
@@ -172,7 +180,7 @@ impl LbrStack {
 
     pub(crate) fn write(&mut self, msr: LbrMsr, value: u64) -> Result<(), GeneralProtection> {
         match msr {
-            LbrMsr::Control => self.control = checked(value, self.control_bits())?,
+            LbrMsr::Control => self.control = checked(value, self.control_bits)?,
             LbrMsr::Depth => {
                 let bit = (0..8).find(|bit| 8 * (bit + 1) == value).ok_or(GeneralProtection)?;
                 checked(1 << bit, self.depth_mask.into())?;
@@ -185,8 +193,9 @@ impl LbrStack {
         Ok(())
     }
 
-    fn control_bits(&self) -> u64 {
-        LBR_EN | OS | USR | CALL_STACK | BRANCH_TYPES
+    #[inline]
+    fn filters(&self) -> u64 {
+        self.control | self.implied_filters
     }
 
     #[inline]
@@ -237,7 +246,7 @@ impl LbrComponent for LbrStack {
         };
         let words = bytes.get(..self.state_len()).ok_or(Fault::AreaTooShort)?.as_chunks().0;
         let [control, depth] = [words[0], words[1]].map(u64::from_le_bytes);
-        if control & !self.control_bits() != 0 || depth & !DEPTH_BITS != 0 {
+        if control & !self.control_bits != 0 || depth & !DEPTH_BITS != 0 {
             return Err(Fault::UnsupportedLbrState);
         }
         let mut records = words[2..].as_chunks().0.iter().map(LbrEntry::from_words);

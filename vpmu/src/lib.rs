@@ -33,6 +33,7 @@ mod branch;
 mod counter;
 mod events;
 mod extra;
+mod faults;
 mod image;
 mod lbr;
 pub mod msr;
@@ -53,4 +54,8 @@ pub struct GeneralProtection;
 /// Passes `value` on, unless it has a bit outside `valid`.
 fn checked(value: u64, valid: u64) -> Result<u64, GeneralProtection> {
     if value & !valid == 0 { Ok(value) } else { Err(GeneralProtection) }
+}
+
+fn flag(condition: bool, mask: u64) -> u64 {
+    if condition { mask } else { 0 }
 }

@@ -8,7 +8,7 @@ use xsave::{Fault, LbrComponent};
 use crate::extra::ExtraRegisters;
 use crate::msr::{self, Msr};
 use crate::perfmon::{CTR_FRZ, LBR_FRZ, Perfmon};
-use crate::{Branch, BranchKind, Events, GeneralProtection, LbrStack, Ring, checked};
+use crate::{Branch, BranchKind, Events, GeneralProtection, LbrStack, Ring, checked, faults, flag};
 
 // IA32_DEBUGCTL.
 /// The enable bit of model-specific LBRs. It can be written, and reads as zero.
@@ -94,7 +94,11 @@ impl Vpmu {
 
     /// WRMSR.
     pub fn write_msr(&mut self, msr: u32, value: u64) -> Result<(), GeneralProtection> {
-        match self.decode(msr)? {
+        let msr = self.decode(msr)?;
+        if let Some(result) = faults::intercept_write(self.model.fault(), msr, value) {
+            return result;
+        }
+        match msr {
             Msr::Perfmon(msr) => self.perfmon.write(msr, value)?,
             Msr::Lbr(msr) => self.lbr.write(msr, value)?,
             Msr::Extra(index) => self.extra.write(index, value)?,
@@ -258,29 +262,27 @@ impl Vpmu {
             Msr::Extra(_) => self.model.microarchitecture() == Microarchitecture::SapphireRapids,
             Msr::DebugControl | Msr::Xss => true,
         };
-        Msr::decode(msr).filter(exists).ok_or(GeneralProtection)
+        Msr::decode(msr)
+            .filter(|msr| exists(msr) && !faults::removes(self.model.fault(), *msr))
+            .ok_or(GeneralProtection)
     }
 }
 
 /// The guest's own XSAVES and XRSTORS.
 impl LbrComponent for Vpmu {
     fn state_len(&self) -> usize {
-        self.lbr.state_len()
+        self.model.lbr_state_size(self.lbr.depth())
     }
 
     fn save_state(&mut self, bytes: &mut [u8]) -> Result<(), Fault> {
         self.statistics.xsaves += 1;
-        self.lbr.save_state(bytes)?;
+        faults::save(self.model.fault(), &mut self.lbr, bytes)?;
         self.statistics.largest_save = self.statistics.largest_save.max(bytes.len());
         Ok(())
     }
 
     fn restore_state(&mut self, bytes: Option<&[u8]>) -> Result<(), Fault> {
         self.statistics.xrstors += 1;
-        self.lbr.restore_state(bytes)
+        faults::restore(self.model.fault(), &mut self.lbr, bytes)
     }
-}
-
-fn flag(condition: bool, mask: u64) -> u64 {
-    if condition { mask } else { 0 }
 }

@@ -97,6 +97,9 @@ pub enum Fault {
     /// An LBR MSR would get a value that WRMSR refuses.
     #[error("the saved LBR state has an unsupported value")]
     UnsupportedLbrState,
+    /// The processor was told to refuse, to test the guest.
+    #[error("a deliberate fault refuses the LBR state")]
+    Injected,
     /// The byte slice ends before the last byte that the instruction touches.
     #[error("the area ends before the last byte that the instruction touches")]
     AreaTooShort,

@@ -216,7 +216,7 @@ impl Processor {
 
     /// Words the change of the bits in `mask` to `value`: as a whole register, where that is known.
     fn mend(&self, at: Location, mask: u32, value: u32) -> String {
-        match self.bits(at, !mask) {
+        match if mask == u32::MAX { Ok(0) } else { self.bits(at, !mask) } {
             Ok(others) => format!("set {at}={:#x}", others | value),
             Err(_) => format!("set the bits {mask:#x} of {at} to {value:#x}"),
         }

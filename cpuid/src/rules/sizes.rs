@@ -15,7 +15,7 @@ const LBR_FLAGS: Location = Location::new(leaf::XSAVE, leaf::LBR_COMPONENT, Ecx)
 
 /// How many different sizes the search for a matching set of components may track. Real processors
 /// have a few thousand; a table made to have more is not judged.
-const MAX_CANDIDATE_SIZES: usize = 1 << 15;
+const MAX_CANDIDATE_SIZES: usize = 1 << 13;
 
 fn has_xss_bit(cpu: &Processor) -> Result<bool, Location> {
     cpu.flag(XSS_BITS, leaf::XSS_LBR)
@@ -128,9 +128,21 @@ impl Component {
     }
 }
 
+pub fn compacted_size(cpu: &Processor) -> Outcome {
+    match (compacted_size_by_leaves(cpu), cpu.linux_sizes) {
+        (Ok(None) | Err(_), Some((sum, claimed))) if sum != claimed => broken(
+            format!(
+                "with the components that Linux enabled, {COMPACTED_SIZE} said {claimed} bytes, but they add up to {sum}"
+            ),
+            cpu.mend(COMPACTED_SIZE, u32::MAX, sum),
+        ),
+        (outcome, _) => outcome,
+    }
+}
+
 /// The size follows XCR0 | IA32_XSS, which a dump does not hold. So it is wrong only when no choice
 /// of components adds up to it.
-pub fn compacted_size(cpu: &Processor) -> Outcome {
+fn compacted_size_by_leaves(cpu: &Processor) -> Outcome {
     if !cpu.flag(INSTRUCTIONS, Feature::Xsavec.flag().mask | Feature::Xsaves.flag().mask)? {
         return Ok(None);
     }
@@ -189,11 +201,12 @@ fn components(cpu: &Processor) -> Result<Vec<Component>, Location> {
 fn can_add_up(components: &[Component], compacted: u64, standard: u64) -> bool {
     let base = xsave::HEADER.end as u64;
     let explained = standard == base || components.iter().any(|c| c.standard_end == standard);
-    let mut sizes = BTreeSet::from([(base, base)]);
-    for component in components {
+    // Each size that some choice has, and whether that choice fits `standard`.
+    let mut sizes = BTreeSet::from([(base, !explained || standard == base)]);
+    for component in components.iter().filter(|c| !explained || c.standard_end <= standard) {
         let grown: Vec<_> = (sizes.iter())
-            .map(|&(end, standard_end)| {
-                (component.end_after(end), standard_end.max(component.standard_end))
+            .map(|&(end, fits)| {
+                (component.end_after(end), fits || component.standard_end == standard)
             })
             .filter(|&(end, _)| end <= compacted)
             .collect();
@@ -202,7 +215,5 @@ fn can_add_up(components: &[Component], compacted: u64, standard: u64) -> bool {
             return true;
         }
     }
-    sizes
-        .iter()
-        .any(|&(end, standard_end)| end == compacted && (!explained || standard_end == standard))
+    sizes.contains(&(compacted, true))
 }

@@ -1,0 +1,206 @@
+//! The dump readers, on tables of our own in each format and in each way that a file gets saved.
+
+use std::fmt::Write;
+
+use fastrand::Rng;
+use perfvisor_cpuid::*;
+
+const LINUX: Live = Live { apic_id: 0, osxsave: true, xcr0: 7, xss: 1 << 15 };
+
+fn entries(pmu: &str) -> Vec<(u32, u32, [u32; 4])> {
+    let table = CpuModel::new(pmu.parse().unwrap(), 1, 2_000_000, Features::all()).table().unwrap();
+    let row = |e: Entry| {
+        (e.leaf, e.subleaf.unwrap_or(0), Register::ALL.map(|register| e.registers[register]))
+    };
+    table.entries(&LINUX).map(row).collect()
+}
+
+fn raw(cpu: u32, pmu: &str) -> String {
+    entries(pmu).iter().fold(format!("CPU {cpu}:\n"), |text, (leaf, subleaf, [a, b, c, d])| {
+        text + &format!("   {leaf:#010x} {subleaf:#04x}: eax={a:#010x} ebx={b:#010x} ecx={c:#010x} edx={d:#010x}\n")
+    })
+}
+
+fn aida(pmu: &str, labelled: bool) -> String {
+    let mut text = "------[ Logical CPU #0 ]------\n".to_owned();
+    for (leaf, subleaf, [a, b, c, d]) in
+        entries(pmu).into_iter().filter(|row| labelled || row.1 < 3)
+    {
+        let label = if labelled { format!(" [SL {subleaf:02X}]") } else { String::new() };
+        writeln!(text, "CPUID {leaf:08X}: {a:08X}-{b:08X}-{c:08X}-{d:08X}{label}").unwrap();
+    }
+    text
+}
+
+fn fingerprint(pmu: &str) -> String {
+    let leaves: Vec<_> = (entries(pmu).iter())
+        .map(|(leaf, subleaf, values)| {
+            let modifiers: Vec<_> = (Register::ALL.iter().zip(values))
+                .map(|(name, value)| serde_json::json!({"register": name.to_string(), "bitmap": format!("{value:#034b}")}))
+                .collect();
+            serde_json::json!({"leaf": format!("{leaf:#x}"), "subleaf": format!("{subleaf:#x}"), "modifiers": modifiers})
+        })
+        .collect();
+    format!("{:#}\n", serde_json::json!({"guest_cpu_config": {"cpuid_modifiers": leaves}}))
+}
+
+fn linux_log(pmu: &str) -> String {
+    let rows = entries(pmu).into_iter().filter(|row| row.0 == 0xD);
+    rows.map(|(_, n, [a, b, c, d])| {
+        format!("CPUID[0d, {n:02x}]: eax={a:08x} ebx={b:08x} ecx={c:08x} edx={d:08x}\n")
+    })
+    .collect()
+}
+
+fn check(bytes: impl AsRef<[u8]>) -> Vec<Group> {
+    Dump::parse(bytes.as_ref()).unwrap().check()
+}
+
+fn verdict(bytes: impl AsRef<[u8]>) -> Verdict {
+    check(bytes).iter().map(|group| group.report.verdict).max().unwrap()
+}
+
+#[test]
+fn every_format_gives_the_same_report() {
+    for (pmu, expected) in [
+        ("lbr", Verdict::Consistent),
+        ("lbr,depth=24,xsave=off", Verdict::Consistent),
+        ("counters", Verdict::NoArchLbr),
+        ("lbr,fault=xsave-size-large", Verdict::Inconsistent),
+        ("lbr,fault=compacted-size-wrong", Verdict::Inconsistent),
+    ] {
+        assert_eq!(verdict(raw(0, pmu)), expected, "{pmu}");
+        assert_eq!(check(aida(pmu, true)), check(raw(0, pmu)), "{pmu}");
+        assert_eq!(check(fingerprint(pmu)), check(raw(0, pmu)), "{pmu}");
+    }
+}
+
+#[test]
+fn the_way_a_file_was_saved_changes_nothing() {
+    let pmu = "lbr,fault=compacted-size-wrong";
+    for text in [raw(0, pmu) + &raw(1, "lbr"), aida(pmu, true), fingerprint(pmu), linux_log(pmu)] {
+        let prefixed = |prefix: &str| {
+            text.lines().map(|line| format!("{prefix}{line}\n")).collect::<String>().into_bytes()
+        };
+        let utf16 = |mark: &str, bytes: fn(u16) -> [u8; 2]| {
+            format!("{mark}{text}").encode_utf16().flat_map(bytes).collect()
+        };
+        let variants: [Vec<u8>; 14] = [
+            text.replace('\n', "\r\n").into(),
+            text.replace('\n', "\r").into(),
+            text.replace(' ', "\u{A0}").into(),
+            text.to_lowercase().into(),
+            format!("\u{FEFF}{text}").into(),
+            format!(
+                "Hi {{team}}, \"cpuid_modifiers\" on CPU 7 of the café:\n\n{text}\n-- \n{{sig}}\n"
+            )
+            .into(),
+            utf16("\u{FEFF}", u16::to_le_bytes),
+            utf16("\u{FEFF}", u16::to_be_bytes),
+            utf16("", u16::to_le_bytes),
+            prefixed("[    0.195313] "),
+            prefixed("<4>[    0.195313][    T0] "),
+            prefixed("Mar 01 10:00:00 cpu-12 kernel[1]: "),
+            prefixed("\x1b[32m[    0.195313] \x1b[0m"),
+            prefixed("> "),
+        ];
+        for (index, variant) in variants.iter().enumerate() {
+            assert_eq!(check(variant), check(&text), "variant {index} of\n{text:.200}");
+        }
+    }
+}
+
+#[test]
+fn every_cpu_is_judged_and_compared_with_the_first() {
+    let groups = check(
+        [raw(0, "lbr"), raw(4, "lbr,fault=xss-bit-missing"), raw(5, "lbr"), raw(9, "lbr,depth=16")]
+            .concat(),
+    );
+    let summary: Vec<_> = groups
+        .iter()
+        .map(|group| (&group.cpus[..], group.report.findings.first().map(|f| f.rule)))
+        .collect();
+    assert_eq!(
+        summary,
+        [(&[0, 5][..], None), (&[4], Some("lbr-xss-bit")), (&[9], Some("same-on-every-cpu"))]
+    );
+}
+
+#[test]
+fn a_dump_that_lacks_a_needed_leaf_is_incomplete() {
+    let groups = check(aida("lbr", false));
+    assert_eq!(groups[0].report.verdict, Verdict::Incomplete);
+    assert_eq!(groups[0].report.missing[0].to_string(), "0xd.15:eax");
+    assert_eq!(verdict(aida("counters", false)), Verdict::NoArchLbr);
+    assert_eq!(verdict(linux_log("lbr")), Verdict::Incomplete);
+}
+
+#[test]
+fn a_template_is_judged_by_the_bits_that_it_sets() {
+    let template = |bitmap| {
+        format!(
+            r#"{{"cpuid_modifiers": [{{"leaf": "7", "subleaf": "0", "modifiers": [{{"register": "edx", "bitmap": "{bitmap}"}}]}}]}}"#
+        )
+    };
+    assert_eq!(verdict(template("0b0xxx_xxxx_xxxx_xxxx_xxxx")), Verdict::NoArchLbr);
+    assert_eq!(verdict(template("0b1xxx_xxxx_xxxx_xxxx_xxxx")), Verdict::Incomplete);
+    assert_eq!(verdict(template("0b0")), Verdict::Incomplete);
+    let error = Dump::parse(template("0b2").as_bytes()).unwrap_err().to_string();
+    assert!(error.contains("bitmap cannot be \"0b2\""), "{error}");
+}
+
+#[test]
+fn a_good_dump_cut_anywhere_is_never_inconsistent() {
+    for text in [raw(0, "lbr"), aida("lbr", true)] {
+        for end in 0..text.len() {
+            if let Ok(dump) = Dump::parse(&text.as_bytes()[..end]) {
+                let verdict = dump.check()[0].report.verdict;
+                assert!(
+                    matches!(verdict, Verdict::Incomplete | Verdict::Consistent),
+                    "{verdict:?}:\n{}",
+                    &text[..end]
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn what_is_no_dump_is_refused_with_the_cause() {
+    let error = |bytes: &[u8]| Dump::parse(bytes).unwrap_err();
+    assert_eq!(error(b""), DumpError::NoLeaves);
+    assert_eq!(
+        error(b"[ 0.123456] EAX: 00000000 EBX: 00000000 ECX: 00000000 EDX: 00000000"),
+        DumpError::NoLeaves
+    );
+    assert_eq!(error(&vec![b' '; Dump::MAX_BYTES + 1]), DumpError::TooLarge);
+    assert!(error(&fingerprint("lbr").as_bytes()[..900]).to_string().contains("cut short"));
+    let twice = aida("lbr", true) + "CPUID 0000001C: 00000001-00000000-00000000-00000000";
+    assert!(matches!(error(twice.as_bytes()), DumpError::Conflict { leaf: 0x1C, .. }));
+    let many =
+        "CPUID 00000000: 00000001-00000000-00000000-00000000\n".repeat(Dump::MAX_PROCESSORS + 1);
+    assert_eq!(error(many.as_bytes()), DumpError::TooManyProcessors);
+}
+
+#[test]
+fn no_damage_makes_a_reader_panic() {
+    let mut rng = Rng::with_seed(1);
+    for text in [raw(0, "lbr"), aida("lbr", true), fingerprint("lbr"), linux_log("lbr")] {
+        let mut judged = 0;
+        for _ in 0..150 {
+            let mut bytes = text.clone().into_bytes();
+            for _ in 0..rng.usize(1..30) {
+                let at = rng.usize(..bytes.len());
+                bytes[at] = if bytes[at] == b'0' {
+                    b"1f8"[rng.usize(..3)]
+                } else if rng.u8(..20) == 0 {
+                    rng.u8(..)
+                } else {
+                    bytes[at]
+                };
+            }
+            judged += Dump::parse(&bytes).map_or(0, |dump| dump.check().len());
+        }
+        assert!(judged > 0);
+    }
+}
