@@ -123,7 +123,9 @@ impl CpuModel {
 
     fn vendor(&self, table: &mut CpuidTable) {
         let [ebx, edx, ecx] = words("GenuineIntel");
-        let eax = if self.pmu.has_lbr() { leaf::ARCH_LBR } else { leaf::FREQUENCY };
+        // Leaves out of range return the highest one, which must be empty: tools that probe for other
+        // vendors' ranges would take the large EAX of leaf 0x1C for a count of leaves.
+        let eax = if self.pmu.has_lbr() { leaf::ARCH_LBR + 1 } else { leaf::FREQUENCY };
         *table.edit(leaf::VENDOR, 0) = Registers { eax, ebx, ecx, edx };
     }
 
@@ -252,11 +254,14 @@ impl CpuModel {
 
     /// No mispredict flag and no cycle counts: nothing here could measure them.
     fn arch_lbr(&self, table: &mut CpuidTable) {
+        // Set as on Intel's processors, and true here too: a stretch of native execution clears the
+        // entries. Linux then looks whether they are gone before it skips a restore.
+        const MAY_BE_CLEARED: u32 = 1 << 30;
         const LINEAR_IPS: u32 = 1 << 31;
         const BRANCH_TYPE_FIELD: u32 = 1 << 2;
         if self.pmu.has_lbr() {
             *table.edit(leaf::ARCH_LBR, 0) = Registers {
-                eax: LINEAR_IPS | u32::from(self.pmu.lbr_depth_mask()),
+                eax: LINEAR_IPS | MAY_BE_CLEARED | u32::from(self.pmu.lbr_depth_mask()),
                 ebx: flag(self.pmu.has_lbr_ring_filter(), leaf::LBR_CPL_FILTER)
                     | flag(self.pmu.has_lbr_type_filter(), leaf::LBR_BRANCH_FILTER)
                     | flag(self.pmu.has_lbr_call_stack(), leaf::LBR_CALL_STACK),

@@ -20,7 +20,7 @@ fn the_pmu_leaves_are_pinned() {
     assert_eq!(leaf(&table, 0xD, 0), [7, 576, 832, 0]);
     assert_eq!(leaf(&table, 0xD, 1), [0xA, 576, 0x8000, 0]);
     assert_eq!(leaf(&table, 0xD, 15), [808, 0, 1, 0]);
-    assert_eq!(leaf(&table, 0x1C, 0), [0x8000_000B, 7, 4, 0]);
+    assert_eq!(leaf(&table, 0x1C, 0), [0xC000_000B, 7, 4, 0]);
 }
 
 #[test]
@@ -64,11 +64,13 @@ fn some_fields_follow_the_vcpu() {
 
 #[test]
 fn a_leaf_out_of_range_answers_as_the_highest_basic_one() {
-    let table = table("lbr", Features::all());
-    for beyond in [0x1D, 0x4000_0100, 0x8000_0009, 0xC000_0000, u32::MAX] {
-        assert_eq!(leaf(&table, beyond, 0), leaf(&table, 0x1C, 0));
+    let (counters, lbr) = (table("counters", Features::all()), table("lbr", Features::all()));
+    for beyond in [0x1E, 0x4000_0100, 0x8000_0009, 0x8086_0000, 0xC000_0000, u32::MAX] {
+        assert_eq!(leaf(&counters, beyond, 0), [2500, 2500, 100, 0]);
+        // `cpuid` would list leaves from 0x80860000 up to a large EAX.
+        assert_eq!(leaf(&lbr, beyond, 0), [0; 4]);
     }
-    assert_eq!(leaf(&table, 0x1B, 0), [0; 4]);
+    assert_eq!(leaf(&counters, 0x14, 0), [0; 4]);
 }
 
 #[test]

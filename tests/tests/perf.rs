@@ -163,7 +163,7 @@ fn sapphire_rapids_events_work_by_name() {
         ("br_inst_retired.cond:u", 2),
         ("br_inst_retired.all_branches:u", 4),
         ("inst_retired.any:u", 8),
-        ("L1-dcache-loads:u", 0),
+        ("L1-dcache-loads", 0),
     ];
     let (kernel, _) = (need!(Kernel::find(Series::V6_12)), need!(tool("perf")));
     let workloads = Workloads::build();
