@@ -41,7 +41,11 @@ fn fingerprint(pmu: &str) -> String {
             serde_json::json!({"leaf": format!("{leaf:#x}"), "subleaf": format!("{subleaf:#x}"), "modifiers": modifiers})
         })
         .collect();
-    format!("{:#}\n", serde_json::json!({"guest_cpu_config": {"cpuid_modifiers": leaves}}))
+    let others = vec![serde_json::json!({}); 40];
+    format!(
+        "{:#}\n",
+        serde_json::json!({"guest_cpu_config": {"ahead": others, "cpuid_modifiers": leaves}})
+    )
 }
 
 fn linux_log(pmu: &str) -> String {
@@ -174,7 +178,7 @@ fn what_is_no_dump_is_refused_with_the_cause() {
         DumpError::NoLeaves
     );
     assert_eq!(error(&vec![b' '; Dump::MAX_BYTES + 1]), DumpError::TooLarge);
-    assert!(error(&fingerprint("lbr").as_bytes()[..900]).to_string().contains("cut short"));
+    assert!(error(&fingerprint("lbr").as_bytes()[..2000]).to_string().contains("cut short"));
     let twice = aida("lbr", true) + "CPUID 0000001C: 00000001-00000000-00000000-00000000";
     assert!(matches!(error(twice.as_bytes()), DumpError::Conflict { leaf: 0x1C, .. }));
     let many =

@@ -8,8 +8,8 @@ use crate::processor::Bits;
 use crate::{Location, Processor, Register};
 
 const KEY: &str = "\"cpuid_modifiers\"";
-/// How many opening braces ahead of the key are tried as the start of the document.
-const MAX_STARTS: usize = 32;
+/// How deep the key lies: a fingerprint wraps a template.
+const MAX_NESTING: usize = 2;
 
 pub fn parse(text: &str) -> Result<Dump, DumpError> {
     documents(text).or_else(|error| match error {
@@ -37,8 +37,13 @@ fn find_key(text: &str) -> Option<usize> {
 
 /// Reads the outermost object around the key at offset `key`, and tells where it ends.
 fn document(text: &str, key: usize) -> Result<(Processor, usize), String> {
-    let starts: Vec<_> =
-        text[..key].rmatch_indices('{').take(MAX_STARTS).map(|(at, _)| at).collect();
+    let mut closed = 0usize;
+    let unmatched = text[..key].rmatch_indices(['{', '}']).filter(|&(_, brace)| {
+        let encloses = brace == "{" && closed == 0;
+        closed = if brace == "}" { closed + 1 } else { closed.saturating_sub(1) };
+        encloses
+    });
+    let starts: Vec<_> = unmatched.take(MAX_NESTING).map(|(at, _)| at).collect();
     let mut cause = "no object holds cpuid_modifiers".to_owned();
     for start in starts.into_iter().rev() {
         let mut values = serde_json::Deserializer::from_str(&text[start..]).into_iter::<Value>();

@@ -104,7 +104,7 @@ const RULES: &[Rule] = &[
     Rule {
         name: "lbr-depth-listed",
         severity: Severity::Error,
-        consequence: "Linux silently turns the LBRs off",
+        consequence: "Linux turns the LBRs off, and newer kernels warn as they do",
         check: lbr::depth_listed,
     },
     Rule {
@@ -140,7 +140,7 @@ const RULES: &[Rule] = &[
     Rule {
         name: "lbr-xss-needs-xsaves",
         severity: Severity::Error,
-        consequence: "Linux silently falls back to the LBR MSRs",
+        consequence: "Linux writes IA32_XSS anyway, logs the fault if there is one, and falls back to the LBR MSRs",
         check: sizes::xss_needs_xsaves,
     },
     Rule {
@@ -158,7 +158,7 @@ const RULES: &[Rule] = &[
     Rule {
         name: "fixed-counters",
         severity: Severity::Error,
-        consequence: "Linux takes zero fixed counters for 64, and warns at boot",
+        consequence: "Linux 6.12 takes zero fixed counters for 64, warns at boot, and oopses when it reads one",
         check: lbr::fixed_counters,
     },
     Rule {
