@@ -4,6 +4,7 @@ mod build {
     pub mod builtin;
     pub mod driver;
     pub mod linux;
+    pub mod probe;
     pub mod program;
 }
 
@@ -11,4 +12,5 @@ fn main() {
     build::builtin::build();
     build::driver::list_sources();
     build::linux::build();
+    build::probe::build();
 }

@@ -12,7 +12,13 @@ pub static VPROF: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/vprof"));
 /// The name and text of each source file of the devices' Linux driver, its generated header aside.
 pub static DRIVER_SOURCES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/driver.rs"));
 
+/// The only process of a kernel under `check-kernel`: a freestanding Linux executable.
+pub static PROBE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probe"));
+
 // `build.rs` compiles the guests. These never-enabled modules only lead `cargo fmt` to their source.
 #[cfg(false)]
 #[path = "../builtin/main.rs"]
 mod builtin;
+#[cfg(false)]
+#[path = "../probe/main.rs"]
+mod probe;

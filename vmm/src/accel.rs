@@ -81,6 +81,14 @@ pub fn select(
         config.threads.is_none() || matches!(config.accel, Accel::Auto | Accel::Soft),
         "--threads is for the engine, since KVM needs a thread for each vCPU; use --accel soft"
     );
+    if let Some(option) = config.unstageable_under_kvm().filter(|_| config.accel != Accel::Soft) {
+        let choice = format!("using --accel soft: KVM cannot stage {option}");
+        if config.accel == Accel::Auto {
+            return Ok((Accelerator::Soft, Some(choice)));
+        }
+        log::warn!("{choice}");
+        return Ok((Accelerator::Soft, None));
+    }
     Ok(match config.accel {
         Accel::Soft => (Accelerator::Soft, None),
         Accel::StandIn => (Accelerator::StandIn(mode), None),

@@ -46,6 +46,13 @@ pub struct Cli {
 /// What Perfvisor can do besides running a guest.
 #[derive(Debug, Subcommand)]
 pub enum Tool {
+    /// Boot a kernel on good and on faulty LBR hardware, and judge its sanity checks
+    CheckKernel(crate::check_kernel::Options),
+    /// Show a guest's CPUID table, or check anyone's
+    #[command(subcommand)]
+    Cpuid(crate::cpuid_tool::CpuidCommand),
+    /// List the faults that --vpmu lbr,fault=NAME can stage
+    Faults,
     /// Say what this host's KVM can do, and what `--accel auto` will pick
     Doctor,
     /// Cache a Debian cloud kernel for `-- COMMAND`, and print its path; needs no root

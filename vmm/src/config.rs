@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use anyhow::anyhow;
 use clap::{Args, ValueEnum};
-use cpuid::{MAX_VCPUS, ParsePmuModelError, PmuModel};
+use cpuid::{CpuModel, CpuidTable, MAX_VCPUS, ModelError, Override, ParsePmuModelError, PmuModel};
 
 use crate::handover::Mode;
 use crate::profilers::options::{self, DeviceConfig};
@@ -18,8 +19,12 @@ const GIB: u64 = 1 << 30;
 #[derive(Clone, Debug, Args)]
 pub struct MachineConfig {
     /// The guest's PMU: off, counters or lbr[,depth=8|16|24|32][,xsave=on|off][,mode=sampled|exact]
+    /// [,model=generic|sapphirerapids][,fault=NAME]
     #[arg(long, value_name = "PMU", default_value = "off")]
     pub vpmu: PmuConfig,
+
+    #[command(flatten)]
+    pub cpuid: CpuidOptions,
 
     /// What executes the guest
     #[arg(long, value_enum, default_value_t = Accel::Auto)]
@@ -54,6 +59,40 @@ pub struct MachineConfig {
     /// At exit, write those figures to FILE as JSON
     #[arg(long, value_name = "FILE")]
     pub stats_json: Option<PathBuf>,
+}
+
+impl MachineConfig {
+    /// The option, if any, that asks for something which KVM would undo.
+    pub fn unstageable_under_kvm(&self) -> Option<String> {
+        let fault = self.vpmu.model.fault().filter(|fault| fault.concerns_xsave());
+        let size = self.cpuid.overrides.iter().find(|change| change.is_xsave_size());
+        fault
+            .map(|fault| format!("fault={fault}"))
+            .or(size.map(|change| format!("--cpuid {change}")))
+    }
+}
+
+/// Changes to the guest's CPUID table.
+#[derive(Clone, Debug, Default, Args)]
+pub struct CpuidOptions {
+    /// Set one register of one CPUID leaf, such as 0xd.15:eax=808; may be repeated
+    #[arg(long = "cpuid", value_name = "LEAF.SUB:REG=VALUE")]
+    pub overrides: Vec<Override>,
+
+    /// Accept a CPUID table that --cpuid has made inconsistent
+    #[arg(long)]
+    pub allow_inconsistent: bool,
+}
+
+impl CpuidOptions {
+    /// The table of `model`, with these changes.
+    pub fn table(&self, model: &CpuModel) -> anyhow::Result<CpuidTable> {
+        let model = model.clone().with_overrides(self.overrides.iter().copied());
+        model.allow_inconsistent(self.allow_inconsistent).table().map_err(|error| match error {
+            ModelError::Inconsistent(_) => anyhow!("{error} Or pass --allow-inconsistent."),
+            error => error.into(),
+        })
+    }
 }
 
 /// The value of `--vpmu`: what the guest sees, and how KVM is used to provide it.
@@ -158,14 +197,14 @@ impl fmt::Display for MemorySize {
     }
 }
 
-fn parse_cpus(text: &str) -> Result<u32, String> {
+pub fn parse_cpus(text: &str) -> Result<u32, String> {
     text.parse()
         .ok()
         .filter(|count| (1..=MAX_VCPUS).contains(count))
         .ok_or_else(|| format!("expected a number from 1 to {MAX_VCPUS}"))
 }
 
-fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
+pub fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
     text.parse()
         .ok()
         .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())

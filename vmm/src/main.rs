@@ -2,9 +2,11 @@
 
 mod accel;
 mod boot;
+mod check_kernel;
 mod cli;
 mod command;
 mod config;
+mod cpuid_tool;
 mod diagnostics;
 mod ending;
 mod handover;
@@ -36,6 +38,9 @@ fn run(cli: Cli) -> Result<Ending> {
         host::console::refuse_overwrite("--stats-json", path, inputs)?;
     }
     match cli.tool {
+        Some(Tool::CheckKernel(options)) => check_kernel::run(&options),
+        Some(Tool::Cpuid(command)) => command.run(),
+        Some(Tool::Faults) => cpuid_tool::list_faults(),
         Some(Tool::Doctor) => kvm::doctor::run(),
         Some(Tool::FetchKernel { series }) => command::fetch::run(series.as_deref()),
         Some(Tool::GuestTools { folder }) => profilers::guest_tools::run(&folder),

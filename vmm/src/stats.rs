@@ -83,6 +83,8 @@ pub struct Stats {
     pub native_ticks: u64,
     /// Spent moving registers and LBR state.
     pub switch_ticks: u64,
+    /// The most bytes of LBR state that one XSAVES of the guest stored.
+    pub largest_xsaves_bytes: usize,
 }
 
 impl Stats {
@@ -90,6 +92,7 @@ impl Stats {
     pub fn read_core(&mut self, cpu: &engine::Cpu) {
         let (counts, pmu) = (&mut self.counts, cpu.pmu.statistics());
         counts.pmis = pmu.pmis;
+        self.largest_xsaves_bytes = pmu.largest_save;
         counts.guest_xsaves = pmu.xsaves;
         counts.guest_xrstors = pmu.xrstors;
         counts.stray_rdpmcs = cpu.handover.stray_rdpmcs;
@@ -104,6 +107,7 @@ impl AddAssign for Stats {
         self.engine_ticks += other.engine_ticks;
         self.native_ticks += other.native_ticks;
         self.switch_ticks += other.switch_ticks;
+        self.largest_xsaves_bytes = self.largest_xsaves_bytes.max(other.largest_xsaves_bytes);
     }
 }
 
@@ -148,6 +152,7 @@ struct Report {
     msr_traps: u64,
     #[serde(flatten)]
     counts: Counts,
+    largest_xsaves_bytes: usize,
     engine_seconds: f64,
     native_seconds: f64,
     switch_seconds: f64,
@@ -167,6 +172,7 @@ impl Report {
             exits: stats.exits,
             msr_traps: stats.exits.pmu_msr + stats.exits.other_msr,
             counts: stats.counts,
+            largest_xsaves_bytes: stats.largest_xsaves_bytes,
             engine_seconds: seconds(stats.engine_ticks),
             native_seconds: seconds(stats.native_ticks),
             switch_seconds: seconds(stats.switch_ticks),

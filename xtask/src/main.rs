@@ -1,5 +1,6 @@
 //! Development chores: `cargo xtask --help`.
 
+mod broken_kernel;
 mod cargo;
 mod setup;
 
@@ -27,6 +28,10 @@ enum Task {
     Kernels,
     /// Set up, then run perf's own test of branch stack sampling in a guest
     PerfTest,
+    /// Set up, then run check-kernel's whole matrix on Debian's kernels
+    KernelMatrix,
+    /// Set up, build Linux with bugs in its LBR driver, and see check-kernel find them
+    BrokenKernel,
     /// Set up, then compare a release build with its peers
     Bench {
         /// Run only the benchmarks whose names contain this
@@ -55,7 +60,17 @@ fn perform(task: Task) -> Result<()> {
         }
         Task::Setup => prepare(Profile::Dev).map(drop),
         Task::Kernels => setup::fetch_kernels(&build_perfvisor(Profile::Dev)?, Refresh::Always),
-        Task::PerfTest => run_ignored(prepare(Profile::Dev)?, "perf"),
+        Task::PerfTest => run_ignored(prepare(Profile::Dev)?, "perf", ""),
+        Task::KernelMatrix => run_ignored(prepare(Profile::Dev)?, "check_kernel", "matrix"),
+        Task::BrokenKernel => {
+            let mut cargo = prepare(Profile::Dev)?;
+            setup::install(broken_kernel::PACKAGES)?;
+            let folder =
+                std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/broken-kernel");
+            broken_kernel::build(&folder)?;
+            cargo.env("PERFVISOR_BROKEN_KERNEL", folder);
+            run_ignored(cargo, "check_kernel", "built_kernel")
+        }
         Task::Bench { filter, rounds } => {
             let mut bench = prepare(Profile::Release)?;
             // The benchmarks only start other programs, so they need no optimising themselves.
@@ -67,8 +82,9 @@ fn perform(task: Task) -> Result<()> {
 }
 
 /// Runs the tests of one file in `tests/tests` that are too long for CI.
-fn run_ignored(mut cargo: std::process::Command, file: &str) -> Result<()> {
-    run(cargo.args(["test", "--workspace", "--test", file, "--", "--ignored", "--nocapture"]))
+fn run_ignored(mut cargo: std::process::Command, file: &str, filter: &str) -> Result<()> {
+    cargo.args(["test", "--workspace", "--test", file, "--", "--ignored", "--nocapture"]);
+    run(cargo.arg(filter))
 }
 
 /// Gets what the tests need, and returns a `cargo` whose environment tells them so.

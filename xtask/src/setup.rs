@@ -42,7 +42,11 @@ pub fn is_debian_12() -> bool {
 }
 
 pub fn install_packages() -> Result<()> {
-    let missing: Vec<_> = PACKAGES.iter().filter(|package| !is_installed(package)).collect();
+    install(PACKAGES)
+}
+
+pub fn install(packages: &[&str]) -> Result<()> {
+    let missing: Vec<_> = packages.iter().filter(|package| !is_installed(package)).collect();
     if missing.is_empty() {
         return Ok(());
     }

@@ -28,10 +28,9 @@ use vm_memory::GuestAddress;
 use vpmu::Vpmu;
 
 pub use board::Board;
-pub use clock::{Clock, host_tsc, ordered_host_tsc};
+pub use clock::{Calibration, Clock, host_tsc, ordered_host_tsc};
 pub use stop::Stopper;
 
-use self::clock::Calibration;
 use self::event_loop::{EventLoop, SignalHandler};
 use self::halt_watch::HaltWatch;
 use crate::accel::{self, Accelerator};
@@ -83,7 +82,7 @@ impl Machine {
 
         let model =
             CpuModel::new(config.vpmu.model, config.cpus, clock.khz(), accelerator.features());
-        let cpuid = model.table()?;
+        let cpuid = config.cpuid.table(&model)?;
         log::info!(
             "{} vCPUs at {} kHz, {} of RAM, vPMU {}",
             config.cpus,

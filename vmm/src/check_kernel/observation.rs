@@ -1,0 +1,232 @@
+//! What a kernel did in one boot: by its log, by the probe's report, and by the PMU's own counts.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::ending::TIMEOUT;
+
+const PROBE: &str = "perfvisor-probe: ";
+/// The probe's two tasks each report on each mode.
+const TASKS: u32 = 2;
+/// Fewer samples than this say nothing.
+const LEAST_SAMPLES: u32 = 10;
+/// The rest falls where the probe's loop starts or ends.
+const TRUE_PERCENT: u64 = 90;
+
+/// What the PMU saw, from `--stats-json`.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+pub struct Statistics {
+    guest_xsaves: u64,
+    largest_xsaves_bytes: usize,
+}
+
+/// How the boot ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum End {
+    /// The probe ran to its end.
+    Finished,
+    Panicked,
+    Hung,
+    /// A triple fault, a reset before the probe's end, or the like.
+    Crashed,
+}
+
+/// What came of sampling in one mode.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Stacks {
+    /// The tasks' true branches came back.
+    True,
+    /// `perf_event_open` failed.
+    Refused,
+    Empty,
+    Wrong,
+    NoSamples,
+    /// The probe did not get this far.
+    Unknown,
+}
+
+/// All that is known of one boot.
+#[derive(Clone, Debug, Serialize)]
+pub struct Observation {
+    pub end: End,
+    #[serde(skip)]
+    pub reached_probe: bool,
+    /// The number of XSAVES instructions that stored or tried to store the LBR state.
+    pub xsaves: u64,
+    /// The most bytes that one of them stored.
+    pub bytes_stored: usize,
+    pub branches: Stacks,
+    pub call_stacks: Stacks,
+    /// The most records in one sample.
+    pub deepest: usize,
+    /// What follows "Performance Events:" in the log.
+    pub banner: Option<String>,
+    /// The first line of each warning and faulting MSR access.
+    pub warnings: Vec<String>,
+    #[serde(skip)]
+    pub duration: Duration,
+    #[serde(skip)]
+    names_arch_lbr: bool,
+    #[serde(skip)]
+    /// Whether the log gives a depth, as it does once the kernel has accepted the LBRs.
+    pub announces_depth: bool,
+    /// The panic message, or else what Perfvisor said of the end.
+    #[serde(skip)]
+    cause: Option<String>,
+}
+
+impl Observation {
+    pub fn new(
+        log: &str,
+        status: Option<i32>,
+        cause: Option<String>,
+        statistics: Statistics,
+        duration: Duration,
+    ) -> Self {
+        let from = |mark: &'static str| {
+            log.lines().filter_map(move |line| Some(printable(&line[line.find(mark)?..])))
+        };
+        let said = |word: &str| log.contains(&format!("{PROBE}{word}"));
+        let panic = from("Kernel panic").next();
+        let end = match status {
+            _ if panic.is_some() => End::Panicked,
+            Some(0) if said("done") => End::Finished,
+            Some(status) if status == i32::from(TIMEOUT) => End::Hung,
+            _ => End::Crashed,
+        };
+        let [branches, call_stacks] = ["branches", "call-stack"].map(|mode| Tally::read(log, mode));
+        let warnings = ["WARNING:", "unchecked MSR access", "BUG:"]
+            .into_iter()
+            .flat_map(|mark| from(mark).take(3));
+        Self {
+            end,
+            reached_probe: said("started"),
+            xsaves: statistics.guest_xsaves,
+            bytes_stored: statistics.largest_xsaves_bytes,
+            branches: branches.stacks(),
+            call_stacks: call_stacks.stacks(),
+            deepest: branches.deepest.max(call_stacks.deepest),
+            banner: from("Performance Events:").next(),
+            warnings: warnings.collect(),
+            duration,
+            names_arch_lbr: log.contains("Architectural LBR"),
+            announces_depth: log.contains("-deep LBR"),
+            cause: panic.or(from("perfvisor-probe: failed").next()).or(cause),
+        }
+    }
+
+    /// For a boot on good hardware: whether the kernel neither names nor uses the LBRs.
+    pub fn lacks_arch_lbr(&self) -> bool {
+        self.branches == Stacks::Refused && self.xsaves == 0 && !self.names_arch_lbr
+    }
+
+    /// Why the boot ended early.
+    pub fn last_words(&self) -> &str {
+        self.cause.as_deref().unwrap_or("it reset the machine")
+    }
+
+    /// A summary, given the size that leaf 0x1C implies for the LBR state.
+    pub fn describe(&self, implied: usize) -> String {
+        let mut parts = vec![match (self.xsaves, self.bytes_stored) {
+            (0, _) => "no XSAVES".to_owned(),
+            (_, 0) => "XSAVES stored nothing".to_owned(),
+            (_, stored) if stored > implied => {
+                format!(
+                    "XSAVES stored {stored} bytes of {implied}: an overrun of {} bytes",
+                    stored - implied
+                )
+            }
+            (_, stored) => format!("XSAVES stored {stored} bytes of {implied}"),
+        }];
+        for (mode, stacks) in [("branches", self.branches), ("call stacks", self.call_stacks)] {
+            if stacks != Stacks::Unknown {
+                parts.push(format!("{mode} {stacks}"));
+            }
+        }
+        if self.branches == Stacks::True {
+            parts.push(format!("{} deep", self.deepest));
+        }
+        if !self.warnings.is_empty() {
+            parts.push("a warning".to_owned());
+        }
+        match self.end {
+            End::Finished => {}
+            End::Hung => parts.push("it hung".to_owned()),
+            End::Panicked | End::Crashed => parts.push(self.last_words().to_owned()),
+        }
+        parts.join("; ")
+    }
+}
+
+impl fmt::Display for Stacks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::True => "true",
+            Self::Refused => "refused",
+            Self::Empty => "empty",
+            Self::Wrong => "wrong",
+            Self::NoSamples => "not sampled",
+            Self::Unknown => "unknown",
+        })
+    }
+}
+
+/// The sum of the probe's lines for one mode.
+#[derive(Default)]
+struct Tally {
+    tasks: u32,
+    refusals: u32,
+    samples: u64,
+    truthful: u64,
+    empty: u64,
+    deepest: usize,
+}
+
+impl Tally {
+    fn read(log: &str, mode: &str) -> Self {
+        let mut tally = Self::default();
+        let mark = format!("{PROBE}{mode} ");
+        for (_, fields) in
+            log.lines().filter_map(|line| line.split_once(&mark)).take(TASKS as usize)
+        {
+            let field = |name: &str| {
+                let value =
+                    fields.split_ascii_whitespace().find_map(|field| field.strip_prefix(name));
+                value.and_then(|value| value.parse::<u32>().ok()).unwrap_or(0)
+            };
+            tally.tasks += 1;
+            tally.refusals += u32::from(field("errno=") != 0);
+            tally.samples += u64::from(field("samples="));
+            tally.truthful += u64::from(field("true="));
+            tally.empty += u64::from(field("empty="));
+            tally.deepest = tally.deepest.max(field("deepest=") as usize);
+        }
+        tally
+    }
+
+    fn stacks(&self) -> Stacks {
+        let most = |count: u64| 100 * count >= TRUE_PERCENT * self.samples;
+        match self {
+            _ if self.tasks < TASKS => Stacks::Unknown,
+            _ if self.refusals == TASKS => Stacks::Refused,
+            _ if self.refusals != 0 => Stacks::Wrong,
+            _ if self.samples < LEAST_SAMPLES.into() => Stacks::NoSamples,
+            _ if most(self.truthful) => Stacks::True,
+            _ if most(self.empty) => Stacks::Empty,
+            _ => Stacks::Wrong,
+        }
+    }
+}
+
+/// The start of a line from the guest, without what could steer a terminal or break XML.
+fn printable(line: &str) -> String {
+    line.trim_end()
+        .chars()
+        .take(200)
+        .map(|c| if c == ' ' || c.is_ascii_graphic() { c } else { '?' })
+        .collect()
+}
