@@ -1,0 +1,40 @@
+//! Profiles a guest from the host, with nothing installed in it.
+//!
+//! A VMM gives each vCPU a [`Sampler`] and shows it the vCPU's [`Registers`] when asked. All else
+//! is read from the guest's [`Memory`], and none of that is trusted. Samples flow to whichever
+//! recordings are open on the [`Profiler`]; a finished one is written in the format of a common tool.
+
+mod elf;
+mod formats;
+mod guest;
+mod images;
+mod label;
+mod pace;
+mod profiler;
+mod recording;
+mod sampler;
+mod stacks;
+mod symbols;
+
+pub use formats::perf_data::BranchProfile;
+pub use guest::{Memory, Paging, Registers};
+pub use label::{Label, LabelError};
+pub use profiler::{Profiler, Settings, Totals};
+pub use recording::{BranchRecording, StackRecording};
+pub use sampler::Sampler;
+pub use stacks::StackProfile;
+pub use symbols::{Symbols, SymbolsError};
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+
+fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The CPU time of the calling thread.
+fn thread_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}

@@ -1,0 +1,5 @@
+//! The profiler against made-up guests, with no VM.
+
+mod corrupt;
+mod guest;
+mod images;
