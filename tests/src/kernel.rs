@@ -77,7 +77,7 @@ impl Kernel {
 }
 
 /// Where `perfvisor fetch-kernel` puts kernels.
-fn cache() -> Option<PathBuf> {
+pub(crate) fn cache() -> Option<PathBuf> {
     let configured = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
     let base = configured
         .filter(|path| path.is_absolute())

@@ -16,6 +16,7 @@
 
 mod binary;
 pub mod builtin;
+pub mod fleet;
 mod kernel;
 mod needs;
 mod output;
@@ -27,7 +28,7 @@ mod vm;
 
 pub use binary::{perfvisor, workspace_root};
 pub use kernel::{Kernel, Series};
-pub use needs::{Missing, kvm, shared, tool};
+pub use needs::{Missing, kvm, shared, tool, unpacked_tool};
 pub use output::Output;
 pub use scratch::{Scratch, fixture};
 pub use terminal::Terminal;

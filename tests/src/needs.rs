@@ -74,6 +74,12 @@ pub fn tool(name: &str) -> Result<PathBuf, Missing> {
         .ok_or_else(|| Missing::not_installed(name))
 }
 
+/// Finds a program that `cargo xtask setup` takes out of a Debian package, or else one on `PATH`.
+pub fn unpacked_tool(name: &str) -> Result<PathBuf, Missing> {
+    let cached = crate::kernel::cache().map(|kernels| kernels.with_file_name("tools").join(name));
+    cached.filter(|path| path.is_file()).map_or_else(|| tool(name), Ok)
+}
+
 /// Checks that `/dev/kvm` can be opened.
 pub fn kvm() -> Result<(), Missing> {
     match File::options().read(true).write(true).open("/dev/kvm") {

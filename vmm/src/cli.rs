@@ -29,7 +29,7 @@ pub struct Cli {
     #[command(flatten)]
     pub machine: MachineConfig,
 
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = None)]
     pub guest: GuestOptions,
 
     #[command(flatten)]

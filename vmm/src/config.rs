@@ -9,6 +9,7 @@ use anyhow::anyhow;
 use clap::{Args, ValueEnum};
 use cpuid::{CpuModel, CpuidTable, MAX_VCPUS, ModelError, Override, ParsePmuModelError, PmuModel};
 
+use crate::fleet::FleetOptions;
 use crate::handover::Mode;
 use crate::profilers::options::{self, DeviceConfig};
 
@@ -59,6 +60,9 @@ pub struct MachineConfig {
     /// At exit, write those figures to FILE as JSON
     #[arg(long, value_name = "FILE")]
     pub stats_json: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub fleet: FleetOptions,
 }
 
 impl MachineConfig {

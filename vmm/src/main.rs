@@ -1,6 +1,7 @@
 //! Perfvisor: a VMM whose guests get an Intel PMU with Architectural LBR on any x86-64 Linux host.
 
 mod accel;
+mod api;
 mod boot;
 mod check_kernel;
 mod cli;
@@ -9,6 +10,7 @@ mod config;
 mod cpuid_tool;
 mod diagnostics;
 mod ending;
+mod fleet;
 mod handover;
 mod host;
 mod kvm;
@@ -36,6 +38,10 @@ fn run(cli: Cli) -> Result<Ending> {
     if let Some(path) = &cli.machine.stats_json {
         let inputs = cli.guest.kernel.iter().chain(&cli.guest.initrd);
         host::console::refuse_overwrite("--stats-json", path, inputs)?;
+    }
+    for output in &cli.machine.fleet.profile {
+        let inputs = cli.guest.kernel.iter().chain(&cli.guest.initrd);
+        host::console::refuse_overwrite("--profile", output.path(), inputs)?;
     }
     match cli.tool {
         Some(Tool::CheckKernel(options)) => check_kernel::run(&options),

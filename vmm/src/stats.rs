@@ -22,7 +22,12 @@ macro_rules! counters {
 
         impl $name {
             fn rows(&self) -> impl Iterator<Item = (&'static str, u64)> {
-                [$(($label, self.$field)),*].into_iter()
+                self.entries().map(|(_, label, count)| (label, count))
+            }
+
+            /// Each counter's name, label and value.
+            pub fn entries(&self) -> impl Iterator<Item = (&'static str, &'static str, u64)> {
+                [$((stringify!($field), $label, self.$field)),*].into_iter()
             }
         }
 

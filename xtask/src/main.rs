@@ -92,6 +92,7 @@ fn prepare(profile: Profile) -> Result<std::process::Command> {
     let is_debian = setup::is_debian_12();
     if is_debian {
         setup::install_packages()?;
+        setup::unpack_tools()?;
     } else {
         eprintln!(
             "xtask: this is not Debian 12, so a test whose tools are missing will be skipped"

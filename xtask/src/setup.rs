@@ -28,6 +28,11 @@ const PACKAGES: &[&str] = &[
     "xz-utils",
     "zstd",
 ];
+/// Programs that are only taken out of their packages. Installing Prometheus would start a server.
+const UNPACKED_TOOLS: [(&str, &[&str]); 2] = [
+    ("prometheus", &["usr/bin/prometheus", "usr/bin/promtool"]),
+    ("golang-1.19-go", &["usr/lib/go-1.19/pkg/tool/linux_amd64/pprof"]),
+];
 const KERNEL_SERIES: [&str; 2] = ["6.12", "6.1"];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -50,12 +55,46 @@ pub fn install(packages: &[&str]) -> Result<()> {
     if missing.is_empty() {
         return Ok(());
     }
+    update_package_lists();
+    run(apt_get().args(["install", "--yes", "--no-install-recommends"]).args(&missing))
+        .with_context(|| format!("cannot install {missing:?}; install them as root, then retry"))
+}
+
+fn update_package_lists() {
     // One unreachable repository fails the update, though the others may have all that we need.
     if let Err(error) = run(apt_get().arg("update")) {
         eprintln!("xtask: {error:#}; trying the installation anyway");
     }
-    run(apt_get().args(["install", "--yes", "--no-install-recommends"]).args(&missing))
-        .with_context(|| format!("cannot install {missing:?}; install them as root, then retry"))
+}
+
+/// Puts each of [`UNPACKED_TOOLS`] in the cache, where the tests look.
+pub fn unpack_tools() -> Result<()> {
+    let tools = cache().context("there is no home folder; set XDG_CACHE_HOME")?.join("tools");
+    let place = |program: &str| tools.join(program.rsplit('/').next().unwrap_or(program));
+    let mut missing = UNPACKED_TOOLS.to_vec();
+    missing.retain(|(_, programs)| !programs.iter().all(|program| place(program).is_file()));
+    if !missing.is_empty() {
+        update_package_lists();
+    }
+    for (package, programs) in missing {
+        let work = tools.join(format!("{package}.unpacking"));
+        let _ = fs::remove_dir_all(&work);
+        fs::create_dir_all(&work).with_context(|| format!("cannot make {}", work.display()))?;
+        run(Command::new("apt-get").args(["--quiet", "download", package]).current_dir(&work))?;
+        let archive = fs::read_dir(&work)?.next().context("apt-get downloaded nothing")??.path();
+        run(Command::new("dpkg-deb").arg("--extract").arg(archive).arg(work.join("root")))?;
+        for program in programs {
+            fs::rename(work.join("root").join(program), place(program))
+                .with_context(|| format!("the package {package} has no {program}"))?;
+        }
+        fs::remove_dir_all(&work)?;
+    }
+    Ok(())
+}
+
+fn cache() -> Option<PathBuf> {
+    let base = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    Some(base.or_else(|| Some(env::home_dir()?.join(".cache")))?.join("perfvisor"))
 }
 
 fn is_installed(package: &str) -> bool {
@@ -83,9 +122,8 @@ pub fn fetch_kernels(perfvisor: &Path, refresh: Refresh) -> Result<()> {
 
 fn is_cached(series: &str) -> bool {
     let prefix = format!("{series}.");
-    let base = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    base.or_else(|| Some(env::home_dir()?.join(".cache")))
-        .and_then(|base| fs::read_dir(base.join("perfvisor/kernels")).ok())
+    cache()
+        .and_then(|cache| fs::read_dir(cache.join("kernels")).ok())
         .into_iter()
         .flatten()
         .flatten()

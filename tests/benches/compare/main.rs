@@ -1,6 +1,7 @@
 //! The benchmarks behind `cargo xtask bench`: ratios against a peer, measured in the same run.
 
 mod boot;
+mod fleet;
 mod jobs;
 mod kvm;
 mod paired;
@@ -23,6 +24,9 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("vcpus", scaling::vcpus),
     ("growth", scaling::growth),
     ("memory", scaling::memory),
+    ("fleet-overhead", fleet::overhead),
+    ("fleet-memory", fleet::memory),
+    ("fleet-stall", fleet::stalled_client),
     ("kvm-overhead", kvm::overhead),
     ("kvm-sample", kvm::sample_cost),
     ("kvm-overlap", kvm::overlap),

@@ -100,10 +100,11 @@ pub fn run(
 
     let (port, socket) = Port::new().context("cannot create a socket pair")?;
     plug_in(&mut machine, port)?;
-    plug_in(
-        &mut machine,
-        FileSystem::new(link::FILE_SYSTEM_TAG, exports, limits).with_stdio(stdio),
-    )?;
+    let mut files = FileSystem::new(link::FILE_SYSTEM_TAG, exports, limits).with_stdio(stdio);
+    if let Some(symbols) = machine.symbols() {
+        files.on_open(move |file| symbols.note_opened(file));
+    }
+    plug_in(&mut machine, files)?;
     let create = |path| crate::host::console::create_file(path, [&kernel_path]);
     let transcript = Transcript::default();
     let output = Box::new(transcript.writer(guest.console.as_deref().map(create).transpose()?));

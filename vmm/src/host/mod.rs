@@ -1,5 +1,6 @@
 //! The process's surroundings: its terminal, its signals, and the file that takes the console.
 
+pub mod atomic_file;
 pub mod console;
 pub mod signals;
 pub mod terminal;

@@ -37,6 +37,7 @@ use crate::accel::{self, Accelerator};
 use crate::boot::{self, Boot};
 use crate::config::{MachineConfig, MemorySize};
 use crate::ending::Ending;
+use crate::fleet::Fleet;
 use crate::host::console::Spool;
 use crate::host::terminal::Keyboard;
 use crate::stats::StatsOutput;
@@ -66,6 +67,7 @@ pub struct Machine {
     signal_handler: Option<SignalHandler>,
     /// Each vCPU's probes.
     probes: Vec<Vec<Box<dyn Probe>>>,
+    fleet: Option<Fleet>,
 }
 
 impl Machine {
@@ -127,7 +129,9 @@ impl Machine {
             timeout: config.timeout,
             signal_handler: None,
             probes: (0..config.cpus).map(|_| Vec::new()).collect(),
+            fleet: None,
         };
+        machine.fleet = Fleet::attach(&mut machine, &config.fleet, &boot.kernel)?;
         crate::profilers::plug_in(&mut machine, &config.devices)?;
         Ok(machine)
     }
@@ -162,6 +166,11 @@ impl Machine {
         self.choice.as_deref()
     }
 
+    /// Where the host's profiler looks for names, if it is on.
+    pub fn symbols(&self) -> Option<Arc<profile::Symbols>> {
+        self.fleet.as_ref().map(Fleet::symbols)
+    }
+
     /// A handle with which any thread can end the run.
     pub fn stopper(&self) -> Stopper {
         self.board.stopper.clone()
@@ -191,6 +200,19 @@ impl Machine {
 
     /// Runs the guest to its end. By then the console has been written out and the terminal restored.
     pub fn run(mut self, console: Console) -> Result<Ending> {
+        let fleet = self.fleet.take();
+        let ending = self.run_guest(console);
+        match (fleet.map_or(Ok(()), Fleet::finish), &ending) {
+            (Ok(()), _) => ending,
+            (Err(error), Err(_) | Ok(Ending::Signal(_) | Ending::Failure(_) | Ending::Panic)) => {
+                crate::diagnostics::report(format_args!("{error:#}"));
+                ending
+            }
+            (Err(error), _) => Ok(Ending::Failure(error)),
+        }
+    }
+
+    fn run_guest(mut self, console: Console) -> Result<Ending> {
         let signal_handler = self.signal_handler.take().unwrap_or_else(|| Box::new(|_| false));
         let (stopper, spool, accelerator) =
             (self.stopper(), self.spool.clone(), self.accelerator.clone());

@@ -21,8 +21,7 @@ pub use doorbell::Doorbell;
 pub use msr::Msrs;
 pub use platform::VcpuPlatform;
 pub use pool::spawn_pool;
-#[allow(unused_imports)]
-pub use probe::{Probe, Probes, Recaller, Tick, thread_time};
+pub use probe::{Probe, Probes, Recaller, Tick};
 
 use crate::accel::{Accelerator, Executor};
 use crate::ending::Ending;

@@ -2,7 +2,6 @@
 //!
 //! Run time is the CPU time that the host spends executing the vCPU. It stands still while the vCPU
 //! is halted or its thread is preempted, so a probe never wakes an idle vCPU.
-#![allow(dead_code)]
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -37,7 +36,7 @@ pub trait Probe: Send {
 
     /// The run that [`sample`](Self::sample) asked for is in `cpu.tap`, and `cpu` is at its end.
     /// It is short if the vCPU halted, or went a long way without a branch.
-    fn branches(&mut self, _cpu: &Cpu) {}
+    fn branches(&mut self, _cpu: &Cpu, _took: Duration) {}
 
     /// The executor has given the vCPU back: to halt, for a sample, or after a recall.
     fn observe(&mut self, _cpu: &Cpu, _stats: &Stats) {}
@@ -176,7 +175,7 @@ impl Probes {
         self.phase = Phase::Waiting;
         for slot in &mut self.slots {
             if std::mem::take(&mut slot.wants_branches) {
-                slot.probe.branches(cpu);
+                slot.probe.branches(cpu, slot.elapsed);
             }
         }
     }
@@ -202,6 +201,6 @@ fn step(
 }
 
 /// The CPU time of the calling thread.
-pub fn thread_time() -> Duration {
+fn thread_time() -> Duration {
     clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }

@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 use std::io::IoSlice;
 use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use rustix::fs::{FallocateFlags, FileType, Mode, OFlags, RawDir, SeekFrom};
@@ -107,6 +107,7 @@ impl Server {
         let flags = host_flags(guest_flags);
         let fd = if writes(flags) { self.writable(node)? } else { self.nodes.descriptor(node)? };
         let file = self.open_regular(&fd, flags)?;
+        (self.on_open)(file.as_fd());
         Ok(self.add_handle(fd, file, flags))
     }
 

@@ -53,6 +53,11 @@ impl FileSystem {
         self.server.stdio = stdio;
         self
     }
+
+    /// Shows `watch` each existing file that the guest opens.
+    pub fn on_open(&mut self, watch: impl Fn(std::os::fd::BorrowedFd<'_>) + Send + 'static) {
+        self.server.on_open = Box::new(watch);
+    }
 }
 
 impl Device for FileSystem {

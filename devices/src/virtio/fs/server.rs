@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::ffi::CStr;
+use std::os::fd::BorrowedFd;
 
 use rustix::fs::{AtFlags, RenameFlags};
 use rustix::io::{Errno, Result};
@@ -60,6 +61,7 @@ pub struct Server {
     pub next_handle: u64,
     pub translator: Translator,
     pub stdio: Stdio,
+    pub on_open: Box<dyn Fn(BorrowedFd<'_>) + Send>,
 }
 
 impl Server {
@@ -70,6 +72,7 @@ impl Server {
             next_handle: 1,
             translator: Translator::new(&exports),
             stdio: Stdio::default(),
+            on_open: Box::new(|_| {}),
             exports,
             limits,
         }

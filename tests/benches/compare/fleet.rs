@@ -1,0 +1,132 @@
+//! What profiling from the host costs: time, memory, and a client that stops reading.
+
+use std::io::Read;
+use std::time::Duration;
+use std::{fs, thread};
+
+use perfvisor_tests::builtin::Measured;
+use perfvisor_tests::fleet::{Answer, Folded, connect, send_get};
+use perfvisor_tests::{Kernel, Missing, Scratch, Series, Vm, kvm};
+
+use crate::paired::{Bench, Spread};
+
+/// About a second.
+const ROUNDS: u64 = 180_000;
+const PAIRS_PER_ROUND: usize = 4;
+/// The usual length of a profile, as scrapers ask for it.
+const USUAL_RUN: Duration = Duration::from_secs(10);
+
+/// Compares the CPU time of the whole process, each side less that of a run that does no work.
+pub fn overhead(bench: &mut Bench) -> Result<(), Missing> {
+    kvm()?;
+    let scratch = Scratch::new();
+    let folded = scratch.join("p.folded");
+    let stacks = format!("--accel kvm --profile {}", folded.display());
+    let branches = format!("{stacks} --profile {}", scratch.join("p.data").display());
+    let cpu_time = |arguments: &str, rounds| {
+        Measured::run(arguments, &format!("mode=time rounds={rounds}")).stats.get("cpu_seconds")
+    };
+    let fixed = |arguments| Spread::of((0..5).map(|_| cpu_time(arguments, 0))).median;
+    for (what, ours) in [("stacks", &*stacks), ("stacks and branches", &branches)] {
+        println!("\nfleet: {what} at 99 Hz under KVM, against no profile");
+        let (our_fixed, peer_fixed) = (fixed(ours), fixed("--accel kvm"));
+        let pairs: Vec<_> = (0..bench.rounds() * PAIRS_PER_ROUND)
+            .map(|pair| {
+                let peer = || cpu_time("--accel kvm", ROUNDS) - peer_fixed;
+                let first = (pair % 2 == 0).then(peer);
+                let seconds = cpu_time(ours, ROUNDS) - our_fixed;
+                let covered = Folded::read(&folded).seconds(|_| true) / seconds;
+                (seconds / first.unwrap_or_else(peer), covered)
+            })
+            .collect();
+        let ratio = Spread::of(pairs.iter().map(|pair| pair.0));
+        println!("  {:<32} {ratio} over {} pairs", "ratio of CPU times", pairs.len());
+        bench.expect("ratio", ratio.median, ..=1.01);
+        bench.expect(
+            "share of the time sampled",
+            Spread::of(pairs.iter().map(|p| p.1)).median,
+            0.9..,
+        );
+
+        // A sample's cost stands clear of the noise only at a high rate.
+        let fast = format!("{ours} --profile-hz 5000");
+        let microseconds = Spread::of((0..bench.rounds()).map(|_| {
+            let extra =
+                cpu_time(&fast, ROUNDS) - our_fixed - cpu_time("--accel kvm", ROUNDS) + peer_fixed;
+            1e6 * extra / (5000.0 * Folded::read(&folded).seconds(|_| true))
+        }));
+        println!("  {:<32} {microseconds} µs", "one sample, at 5 kHz");
+    }
+    Ok(())
+}
+
+/// The VMM's own memory: all that is resident, but for the guest's RAM.
+fn own_kibibytes(pid: u32, guest_kibibytes: u64) -> f64 {
+    let maps = fs::read_to_string(format!("/proc/{pid}/smaps")).unwrap();
+    let field = |name: &'static str| {
+        let values = maps.lines().filter_map(move |line| line.strip_prefix(name));
+        values.map(|value| value.trim_end_matches("kB").trim().parse::<u64>().unwrap())
+    };
+    let own = field("Size:").zip(field("Rss:")).filter(|&(size, _)| size < guest_kibibytes);
+    own.map(|(_, resident)| resident as f64).sum()
+}
+
+pub fn memory(bench: &mut Bench) -> Result<(), Missing> {
+    let kernel = Kernel::find(Series::V6_12)?;
+    println!("\nfleet: memory of a VM that starts processes, is profiled to files and is scraped");
+    let scratch = Scratch::new();
+    scratch.compile("split.c", &["-O1", "-fno-omit-frame-pointer"]);
+    let mut vm = Vm::linux(&kernel)
+        .dir(scratch.path())
+        .args("--memory 512M --profile p.pb.gz --profile p.data --api api".split(' '))
+        .shell("echo started; while :; do ./split 300; ./split 300 fork; done")
+        .spawn();
+    vm.wait_for("started");
+    let target = format!("/debug/pprof/profile?seconds={}", USUAL_RUN.as_secs());
+    let sizes = [(); 11].map(|()| {
+        assert_eq!(Answer::get(connect(&scratch.join("api")), &target).status, 200);
+        let size = own_kibibytes(vm.id(), 512 << 10) / 1024.0;
+        eprintln!("  {size:.1} MiB");
+        size
+    });
+    // The first scrape loads the symbols.
+    println!(
+        "  {:<32} {:.1} MiB, then {:.1} MiB",
+        "after 1 and 10 usual runs", sizes[1], sizes[10]
+    );
+    bench.expect("ratio", sizes[10] / sizes[1], ..=1.05);
+    Ok(())
+}
+
+pub fn stalled_client(bench: &mut Bench) -> Result<(), Missing> {
+    println!("\nfleet: a guest's speed while clients are stalled, against with no client");
+    let scratch = Scratch::new();
+    let _vm = Vm::new()
+        .dir(scratch.path())
+        .args("--accel soft --api api --profile-hz 5000".split(' '))
+        .args(["--cmdline", "mode=time rounds=1000000000"])
+        .spawn();
+    let socket = scratch.join("api");
+    let speed = || {
+        let read = || {
+            let metrics = Answer::get(connect(&socket), "/metrics");
+            (metrics.metric("perfvisor_engine_instructions_total"), std::time::Instant::now())
+        };
+        let before = read();
+        thread::sleep(Duration::from_secs(1));
+        let after = read();
+        (after.0 - before.0) / (after.1 - before.1).as_secs_f64()
+    };
+    let ratio = Spread::of((0..bench.rounds()).map(|_| {
+        let alone = speed();
+        // Each profile is several times what a socket holds.
+        let mut clients = [(); 3].map(|()| connect(&socket));
+        clients.iter_mut().for_each(|client| send_get(client, "/debug/lbr/profile?seconds=1"));
+        clients.iter_mut().for_each(|client| client.read_exact(&mut [0]).unwrap());
+        let _silent = connect(&socket);
+        speed() / alone
+    }));
+    println!("  {:<32} {ratio}", "ratio");
+    bench.expect("ratio", ratio.median, 0.95..);
+    Ok(())
+}

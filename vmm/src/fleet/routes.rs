@@ -1,0 +1,116 @@
+//! The API's routes for profiles and metrics.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use profile::Profiler;
+
+use super::metrics::Metrics;
+use crate::api::{Access, Permit, Quota, Request, Response, Route, Service, StatusCode};
+
+/// As in Go's `net/http/pprof`.
+const DEFAULT_SECONDS: u64 = 30;
+const MOST_SECONDS: u64 = 300;
+const MOST_RECORDINGS: usize = 4;
+/// How often a recording request looks whether it is still wanted.
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// How long the end of the run waits for profiles to be sent.
+const FAREWELL: Duration = Duration::from_secs(5);
+const BINARY: &str = "application/octet-stream";
+
+pub struct Routes {
+    profiler: Profiler,
+    metrics: Metrics,
+    recordings: Arc<Quota>,
+    is_closing: AtomicBool,
+}
+
+impl Service for Routes {
+    const ROUTES: &'static [Route<Self>] = &[
+        Route::get("/healthz", Access::Public, |_, _| Ok(Response::text(StatusCode::OK, "ok"))),
+        Route::get("/metrics", Access::Read, Self::metrics),
+        Route::get("/debug/pprof/profile", Access::Read, Self::stacks),
+        Route::get("/debug/lbr/profile", Access::Read, Self::branches),
+        // pprof asks here about unnamed addresses, and gives up the profile if there is no answer.
+        Route::post("/debug/pprof/symbol", Access::Read, |_, _| {
+            Ok(Response::text(StatusCode::OK, "num_symbols: 0"))
+        }),
+    ];
+}
+
+impl Routes {
+    pub fn new(profiler: Profiler, metrics: Metrics) -> Self {
+        Self {
+            profiler,
+            metrics,
+            recordings: Quota::new(MOST_RECORDINGS),
+            is_closing: false.into(),
+        }
+    }
+
+    /// Has each request that is recording send what it has so far.
+    pub fn close(&self) {
+        self.is_closing.store(true, Ordering::SeqCst);
+        let deadline = Instant::now() + FAREWELL;
+        while self.recordings.is_in_use() && Instant::now() < deadline {
+            thread::sleep(POLL_INTERVAL / 10);
+        }
+    }
+
+    fn metrics(&self, _: &Request) -> Result<Response, Response> {
+        Ok(Response::bytes(
+            "text/plain; version=0.0.4; charset=utf-8",
+            self.metrics.render().into(),
+        ))
+    }
+
+    fn stacks(&self, request: &Request) -> Result<Response, Response> {
+        let (duration, permit) = self.admit(request)?;
+        let (recording, mut body) = (self.profiler.record_stacks(), Vec::new());
+        self.wait(request, duration)?;
+        recording.finish().write_pprof(&mut body).map_err(failure)?;
+        Ok(Response::bytes(BINARY, body).holding(permit))
+    }
+
+    fn branches(&self, request: &Request) -> Result<Response, Response> {
+        let (duration, permit) = self.admit(request)?;
+        let recording = self.profiler.record_branches(tempfile::tempfile().map_err(failure)?);
+        self.wait(request, duration)?;
+        let profile = recording.finish().map_err(failure)?;
+        Ok(Response::stream(BINARY, profile.size(), move |out| profile.write(out)).holding(permit))
+    }
+
+    fn admit(&self, request: &Request) -> Result<(Duration, Permit), Response> {
+        let seconds = request.query("seconds").map_or(Ok(DEFAULT_SECONDS), str::parse);
+        let seconds = seconds.ok().filter(|seconds| (1..=MOST_SECONDS).contains(seconds));
+        let seconds = seconds.ok_or_else(|| {
+            let reason = format!("seconds must be a whole number from 1 to {MOST_SECONDS}");
+            Response::text(StatusCode::BAD_REQUEST, &reason)
+        })?;
+        let permit = self.recordings.take().ok_or_else(|| {
+            let reason = format!("{MOST_RECORDINGS} profiles are being taken; ask again later");
+            Response::text(StatusCode::TOO_MANY_REQUESTS, &reason)
+        })?;
+        Ok((Duration::from_secs(seconds), permit))
+    }
+
+    fn wait(&self, request: &Request, duration: Duration) -> Result<(), Response> {
+        let end = Instant::now() + duration;
+        while let Some(left) = end.checked_duration_since(Instant::now())
+            && !self.is_closing.load(Ordering::SeqCst)
+        {
+            if request.is_abandoned_within(left.min(POLL_INTERVAL)) {
+                let reason = "the client closed its end before the profile was done";
+                return Err(Response::text(StatusCode::REQUEST_TIMEOUT, reason));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn failure(error: std::io::Error) -> Response {
+    let reason = format!("cannot keep the profile: {error}; check the room in Perfvisor's TMPDIR");
+    Response::text(StatusCode::INTERNAL_SERVER_ERROR, &reason)
+}
