@@ -32,3 +32,8 @@ pub const fn read_write<T>(group: u8, number: u8) -> u32 {
 pub const fn size(request: u32) -> usize {
     (request >> 16 & 0x3FFF) as usize
 }
+
+/// `_IOC_NR`: the number of `request` within its group.
+pub const fn number(request: u32) -> u32 {
+    request & 0xFF
+}

@@ -10,10 +10,13 @@ mod define;
 pub mod ioctl;
 mod render;
 
+pub mod gpu;
 pub mod perfmon;
+pub mod profiler;
 pub mod transport;
 
 pub use render::{c_header, reference};
 
 /// Every module, each after those whose structures it embeds.
-const SECTIONS: &[&define::Section] = &[&transport::SECTION, &perfmon::SECTION];
+const SECTIONS: &[&define::Section] =
+    &[&transport::SECTION, &gpu::SECTION, &profiler::SECTION, &perfmon::SECTION];

@@ -6,6 +6,7 @@ pub mod access;
 pub mod apic;
 pub mod command;
 pub mod fw_cfg;
+pub mod gpu;
 pub mod guest_log;
 pub mod ioapic;
 mod msi;

@@ -121,6 +121,7 @@ static void remove_device(struct pci_dev *pci)
 	{ PCI_DEVICE(PV_TRANSPORT_VENDOR_ID, id), .driver_data = (kernel_ulong_t)&(function) }
 
 static const struct pci_device_id device_ids[] = {
+	PV_DEVICE(PV_TRANSPORT_DEVICE_GPU, pv_gpu_function),
 	PV_DEVICE(PV_TRANSPORT_DEVICE_PERFMON, pv_perfmon_function),
 	{}
 };

@@ -29,6 +29,7 @@ struct pv_function {
 	void (*remove)(struct pv_device *device);
 };
 
+extern const struct pv_function pv_gpu_function;
 extern const struct pv_function pv_perfmon_function;
 
 /* The devices know a vCPU by its APIC ID. */

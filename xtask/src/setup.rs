@@ -14,6 +14,7 @@ const PACKAGES: &[&str] = &[
     "busybox-static",
     "cpuid",
     "gcc",
+    "glslang-tools",
     "libc6-dev",
     "libelf1",
     "libstb-dev",

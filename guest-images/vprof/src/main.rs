@@ -1,5 +1,6 @@
 //! `vprof`: the guest's tool for Perfvisor's profiler devices.
 
+mod gpu;
 mod node;
 mod perfmon;
 
@@ -17,6 +18,9 @@ const BROKEN_PIPE: u8 = 128 + libc::SIGPIPE as u8;
 #[derive(Parser)]
 #[command(name = "vprof", version, disable_help_subcommand = true)]
 enum Device {
+    /// Run and profile compute shaders (needs --device gpu-profiler)
+    #[command(subcommand)]
+    Gpu(gpu::Action),
     /// Count what the vCPUs and the machine do (needs --device perfmon)
     #[command(subcommand)]
     Perfmon(perfmon::Action),
@@ -24,6 +28,7 @@ enum Device {
 
 fn main() -> ExitCode {
     let outcome = match Device::try_parse() {
+        Ok(Device::Gpu(action)) => gpu::run(action),
         Ok(Device::Perfmon(action)) => perfmon::run(action),
         Err(error) => {
             let _ = error.print();

@@ -2,6 +2,7 @@
 
 mod boot;
 mod fleet;
+mod gpu;
 mod jobs;
 mod kvm;
 mod paired;
@@ -27,6 +28,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("fleet-overhead", fleet::overhead),
     ("fleet-memory", fleet::memory),
     ("fleet-stall", fleet::stalled_client),
+    ("gpu", gpu::run),
     ("kvm-overhead", kvm::overhead),
     ("kvm-sample", kvm::sample_cost),
     ("kvm-overlap", kvm::overlap),

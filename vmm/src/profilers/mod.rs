@@ -1,6 +1,7 @@
 //! `--device`: joins the profiler devices to a machine, and supplies their guest side.
 
 pub mod driver;
+mod gpu;
 pub mod guest_tools;
 pub mod options;
 mod perfmon;
@@ -13,7 +14,7 @@ use devices::command::{Bus, CommandPci, CommandSet, Socket};
 use self::options::{DeviceConfig, Kind};
 use crate::machine::Machine;
 
-const KINDS: &[Kind] = &[perfmon::KIND];
+const KINDS: &[Kind] = &[gpu::KIND, perfmon::KIND];
 
 /// Adds each of `devices` to `machine`.
 pub fn plug_in(machine: &mut Machine, devices: &[DeviceConfig]) -> Result<()> {

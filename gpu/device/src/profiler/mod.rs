@@ -1,0 +1,80 @@
+//! Profiler objects: the set of them, and what ties them to contexts and to execution.
+
+mod object;
+mod registers;
+mod reservations;
+mod stream;
+
+use abi::profiler::{MAX_PROFILERS, SCOPE_CONTEXT, SCOPE_DEVICE};
+
+use self::object::Profiler;
+use self::reservations::{Holder, Reservations, Scope};
+use crate::counts::Counts;
+use crate::handles::Handles;
+use crate::{Errno, Policy, Result, require};
+
+#[derive(Clone)]
+pub struct Profilers {
+    vm: u32,
+    all: Handles<Profiler>,
+    table: Reservations,
+}
+
+impl Profilers {
+    pub fn new(vm: u32) -> Self {
+        Self { vm, all: Handles::default(), table: Reservations::default() }
+    }
+
+    pub fn open(&mut self, scope: u32, policy: Policy) -> Result<u32> {
+        let scope = match scope {
+            SCOPE_DEVICE if !policy.device_scope => return Err(Errno::ACCESS),
+            SCOPE_DEVICE => Scope::Device,
+            SCOPE_CONTEXT => Scope::Context,
+            _ => return Err(Errno::INVAL),
+        };
+        let vm = self.vm;
+        self.all.add_with(MAX_PROFILERS, |handle| Profiler::new(Holder { vm, handle }, scope))
+    }
+
+    pub fn get(&mut self, handle: u32) -> Result<(&mut Profiler, &mut Reservations)> {
+        Ok((self.all.get_mut(&handle).ok_or(Errno::BADF)?, &mut self.table))
+    }
+
+    pub fn close(&mut self, handle: u32) -> Result {
+        self.all.remove(&handle).ok_or(Errno::BADF)?.tear_down(&mut self.table);
+        Ok(())
+    }
+
+    pub fn close_all(&mut self) {
+        self.all.clear();
+        self.table.release_vm(self.vm);
+    }
+
+    pub fn bind_context(&mut self, handle: u32, context: Option<u32>) -> Result {
+        let is_taken = context.is_some() && self.all.values().any(|it| it.context() == context);
+        let (profiler, _) = self.get(handle)?;
+        require(!is_taken, Errno::INVAL)?;
+        profiler.bind_context(context)
+    }
+
+    pub fn forget_context(&mut self, context: u32) {
+        for profiler in self.all.values_mut().filter(|it| it.context() == Some(context)) {
+            profiler.tear_down(&mut self.table);
+        }
+    }
+
+    pub fn memory_bytes(&self) -> u64 {
+        self.all.values().map(Profiler::memory_bytes).sum()
+    }
+
+    /// How many cycles of `running` there may be before some stream is due a record.
+    pub fn cycles_until_record(&self, running: u32) -> u64 {
+        self.all.values().filter_map(|it| it.cycles_until_record(running)).min().unwrap_or(u64::MAX)
+    }
+
+    pub fn count(&mut self, running: u32, counts: &Counts, clock: &dyn Fn() -> u64) {
+        for profiler in self.all.values_mut() {
+            profiler.count(running, counts, clock);
+        }
+    }
+}
