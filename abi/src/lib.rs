@@ -13,10 +13,11 @@ mod render;
 pub mod gpu;
 pub mod perfmon;
 pub mod profiler;
+pub mod sampler;
 pub mod transport;
 
 pub use render::{c_header, reference};
 
 /// Every module, each after those whose structures it embeds.
 const SECTIONS: &[&define::Section] =
-    &[&transport::SECTION, &gpu::SECTION, &profiler::SECTION, &perfmon::SECTION];
+    &[&transport::SECTION, &gpu::SECTION, &profiler::SECTION, &perfmon::SECTION, &sampler::SECTION];

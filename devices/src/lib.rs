@@ -14,6 +14,7 @@ pub mod pci;
 pub mod perfmon;
 mod ram;
 pub mod rtc;
+pub mod sampler;
 pub mod serial;
 mod sync;
 pub mod system_control;

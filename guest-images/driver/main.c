@@ -123,6 +123,7 @@ static void remove_device(struct pci_dev *pci)
 static const struct pci_device_id device_ids[] = {
 	PV_DEVICE(PV_TRANSPORT_DEVICE_GPU, pv_gpu_function),
 	PV_DEVICE(PV_TRANSPORT_DEVICE_PERFMON, pv_perfmon_function),
+	PV_DEVICE(PV_TRANSPORT_DEVICE_SAMPLER, pv_sampler_function),
 	{}
 };
 MODULE_DEVICE_TABLE(pci, device_ids);

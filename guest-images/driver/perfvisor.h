@@ -31,6 +31,7 @@ struct pv_function {
 
 extern const struct pv_function pv_gpu_function;
 extern const struct pv_function pv_perfmon_function;
+extern const struct pv_function pv_sampler_function;
 
 /* The devices know a vCPU by its APIC ID. */
 static inline u32 pv_vcpu_of(unsigned int cpu)

@@ -4,6 +4,8 @@ mod activity;
 mod counters;
 mod events;
 mod source;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

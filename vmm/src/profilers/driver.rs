@@ -21,8 +21,14 @@ pub const HEADERS_LINK: &str = "build";
 const TOOLS_HINT: &str = "the driver needs make, libelf and the compiler that built the kernel \
     (on Debian 12: apt install make gcc-12 libelf1)";
 
-/// The driver for the kernel `release`, whose modules are in `modules`.
+/// The driver for the kernel `release`, whose modules are in `modules`. One that the user has put
+/// in that folder is taken as it is.
 pub fn obtain(release: &str, modules: &Path) -> Result<Vec<u8>> {
+    let file_name = Path::new(MODULE_NAME).with_extension("ko");
+    let given = modules.join(&file_name);
+    if given.exists() {
+        return fs::read(&given).with_context(|| format!("cannot read {}", given.display()));
+    }
     let headers = modules.join(HEADERS_LINK);
     let Ok(symbols) = fs::metadata(headers.join("Module.symvers")) else {
         bail!(
@@ -49,7 +55,7 @@ pub fn obtain(release: &str, modules: &Path) -> Result<Vec<u8>> {
         fs::write(work.path().join(name), text).context("cannot write the driver's source")?;
     }
     make(&headers, work.path())?;
-    fs::rename(work.path().join(MODULE_NAME).with_extension("ko"), &cached)
+    fs::rename(work.path().join(file_name), &cached)
         .and_then(|()| fs::read(&cached))
         .with_context(|| format!("cannot put the driver in {}", cached.display()))
 }

@@ -5,6 +5,7 @@ mod gpu;
 pub mod guest_tools;
 pub mod options;
 mod perfmon;
+mod sampler;
 
 use std::sync::{Arc, Mutex};
 
@@ -14,7 +15,7 @@ use devices::command::{Bus, CommandPci, CommandSet, Socket};
 use self::options::{DeviceConfig, Kind};
 use crate::machine::Machine;
 
-const KINDS: &[Kind] = &[gpu::KIND, perfmon::KIND];
+const KINDS: &[Kind] = &[gpu::KIND, perfmon::KIND, sampler::KIND];
 
 /// Adds each of `devices` to `machine`.
 pub fn plug_in(machine: &mut Machine, devices: &[DeviceConfig]) -> Result<()> {
