@@ -100,11 +100,11 @@ fn prepare_driver(apt: &Apt, root: &Path, release: &str) -> Result<()> {
 
 /// Waits for other fetches, and makes a working folder inside the cache, so that one rename makes a
 /// whole kernel appear. The lock lasts as long as the returned file.
-fn claim(cache: &Path) -> io::Result<(File, TempDir)> {
+pub fn claim(cache: &Path) -> io::Result<(File, TempDir)> {
     fs::create_dir_all(cache)?;
     let turn = File::create(cache.join(".lock"))?;
     if turn.try_lock().is_err() {
-        eprintln!("Waiting for another fetch-kernel...");
+        eprintln!("Waiting for another Perfvisor to finish with the cache...");
         turn.lock()?;
     }
     // A fetch that was interrupted has left its folder behind.

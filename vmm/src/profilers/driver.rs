@@ -13,6 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::guest_tools::driver_sources;
 use crate::command::cache_folder;
+use crate::command::fetch::claim;
 
 pub const MODULE_NAME: &str = "perfvisor";
 /// Where a kernel's modules folder has its headers.
@@ -47,10 +48,13 @@ pub fn obtain(release: &str, modules: &Path) -> Result<Vec<u8>> {
         return Ok(module);
     }
 
+    let (_turn, work) =
+        claim(&cache).with_context(|| format!("cannot write to the cache {}", cache.display()))?;
+    // Whoever had the turn before may have built this very one.
+    if let Ok(module) = fs::read(&cached) {
+        return Ok(module);
+    }
     eprintln!("Building the devices' driver for Linux {release}...");
-    let work = fs::create_dir_all(&cache)
-        .and_then(|()| tempfile::Builder::new().prefix("build-").tempdir_in(&cache))
-        .with_context(|| format!("cannot write to the cache {}", cache.display()))?;
     for (name, text) in sources {
         fs::write(work.path().join(name), text).context("cannot write the driver's source")?;
     }
