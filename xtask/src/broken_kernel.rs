@@ -22,7 +22,7 @@ const VARIANTS: &[(&str, Option<(&str, &str)>)] = &[
         "hanging",
         Some((
             COMPARISON,
-            "while (xfeature_size(XFEATURE_LBR) != get_lbr_state_size()) cpu_relax(); if (0)",
+            "while (xfeature_size(XFEATURE_LBR) != get_lbr_state_size()) { cpu_relax(); } if (0)",
         )),
     ),
     ("without-lbr", Some(("lbr_nr = fls(", "lbr_nr = 0;"))),
