@@ -26,16 +26,23 @@ impl Shader {
         self.info.get_entry_point(self.entry_index)
     }
 
-    /// The start of the entry point's body: the place to blame when the whole kernel is at fault.
+    /// Where the entry point starts: the place to blame when the whole kernel is at fault.
     pub fn entry_span(&self) -> Span {
-        Span::total_span(self.entry_point().function.body.span_iter().map(|(_, &span)| span))
+        let EntryPoint { name, function, .. } = self.entry_point();
+        let body = || Span::total_span(function.body.span_iter().map(|(_, &span)| span));
+        self.source.declaration(name).unwrap_or_else(body)
     }
 }
 
 pub fn read(shader: &[u8], options: &Options) -> Result<Shader, Error> {
     let (module, source) = parse(shader)?;
-    let capabilities =
-        Capabilities::MEMORY_DECORATION_COHERENT | Capabilities::MEMORY_DECORATION_VOLATILE;
+    // The GPU has none of these widths, but lowering can name the line that uses one and naga cannot.
+    let capabilities = Capabilities::SHADER_FLOAT16
+        | Capabilities::FLOAT64
+        | Capabilities::SHADER_INT16
+        | Capabilities::SHADER_INT64
+        | Capabilities::MEMORY_DECORATION_COHERENT
+        | Capabilities::MEMORY_DECORATION_VOLATILE;
     let info = Validator::new(ValidationFlags::all(), capabilities).validate(&module);
     let info = info.map_err(|error| {
         // The spans go from the outside in.

@@ -1,6 +1,7 @@
 //! How a shader's types lie in memory and in registers.
 
-use naga::{ArraySize, Module, ScalarKind, TypeInner};
+use naga::proc::IndexableLength;
+use naga::{Module, ScalarKind, TypeInner};
 
 use crate::{Binding, WordType};
 
@@ -24,8 +25,11 @@ pub fn elements(module: &Module, ty: &TypeInner) -> Option<Elements> {
             (TypeInner::Vector { size: rows, scalar }, Some(columns.into()), stride)
         }
         TypeInner::Array { base, size, stride } => {
-            let count =
-                if let ArraySize::Constant(count) = size { Some(count.get()) } else { None };
+            // The size may be an override's value.
+            let count = match size.resolve(module.to_ctx()) {
+                Ok(IndexableLength::Known(count)) => Some(count),
+                _ => None,
+            };
             (module.types[base].inner.clone(), count, stride * widening(module, ty))
         }
         _ => return None,

@@ -77,6 +77,13 @@ impl Source {
         }
     }
 
+    /// Where a WGSL function is declared, which naga does not keep for an entry point.
+    pub fn declaration(&self, function: &str) -> Option<Span> {
+        let text = self.text.as_deref().filter(|_| !self.is_binary)?;
+        let start = text.find(&format!("fn {function}("))?;
+        Some(Span::from(start..start + 1))
+    }
+
     fn line_start(&self, span: Span) -> Option<(usize, u32)> {
         let offset = span.to_range()?.start;
         let after = self.line_starts.partition_point(|&(start, _)| start <= offset);

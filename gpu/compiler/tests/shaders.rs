@@ -179,6 +179,17 @@ fn variables_of_every_kind_can_be_indexed_and_pointed_at() {
 }
 
 #[test]
+fn an_array_that_an_override_sizes_keeps_to_itself() {
+    check(
+        "override COUNT = 2u;
+         var<workgroup> first: array<u32, COUNT>;
+         var<workgroup> second: array<u32, 64>;
+         fn test(i: u32) -> u32 { first[i] = 7; workgroupBarrier(); return first[1] + second[i]; }",
+        |_| 7,
+    );
+}
+
+#[test]
 fn atomics_and_barriers_work_across_waves() {
     check(
         "var<workgroup> lowest: atomic<i32>;
@@ -285,6 +296,9 @@ fn error_of(shader: &str) -> Error {
 fn an_error_has_its_line_and_its_reason() {
     const MAIN: &str = "@compute @workgroup_size(1) fn main() {";
     for (shader, reason) in [
+        (format!("enable f16; {MAIN}\nvar x = 1h;\n}}"), "32 bits wide"),
+        (format!("{MAIN} var x = 1u;\nx = u32(u64(x) >> 33);\n}}"), "32 bits wide"),
+        ("\n@compute @workgroup_size(64, 64) fn main() {}".into(), "4096 invocations"),
         (format!("{MAIN}\nlet x = ;\n}}"), "expected expression"),
         (format!("{MAIN}\nlet x = missing;\n}}"), "`missing`"),
         (format!("{MAIN} var x = 1u;\nx = x + 1.5f;\n}}"), "Operation Add"),

@@ -29,6 +29,7 @@ impl<'a> Lowerer<'a> {
             return Ok(value.clone());
         }
         self.check_size()?;
+        self.check_width(self.type_of(handle))?;
         let value = self.evaluate(&self.frame.expressions[handle])?;
         self.frame.values.insert(handle, value.clone());
         Ok(value)
@@ -79,7 +80,7 @@ impl<'a> Lowerer<'a> {
                 naga::Literal::I32(value) => value.cast_unsigned(),
                 naga::Literal::F32(value) => value.to_bits(),
                 naga::Literal::Bool(value) => value.into(),
-                _ => return self.unsupported("numbers that are not 32 bits wide"),
+                _ => return self.unsupported("this literal"),
             })],
             Expression::Constant(constant) => {
                 let initializer = self.module.constants[constant].init;

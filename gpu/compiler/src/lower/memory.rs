@@ -39,6 +39,7 @@ fn advanced(address: Address, bytes: u32) -> Address {
 impl Lowerer<'_> {
     /// Where a variable of type `ty` ends, if it starts at `start` of a memory of `limit` bytes.
     fn fit(&self, ty: &TypeInner, start: u32, limit: u32, memory: &str) -> Result<u32> {
+        self.check_width(ty)?;
         let end = start.saturating_add(layout::size(self.module, ty));
         if end > limit {
             return Err(self.error(format!("this takes {memory} past its {limit} bytes")));

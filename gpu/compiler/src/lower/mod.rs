@@ -16,7 +16,7 @@ use gpu_isa::{Alu, Instruction, MAX_INSTRUCTIONS, Operand, Register, Special};
 use naga::valid::FunctionInfo;
 use naga::{
     AddressSpace, Arena, BuiltIn, Expression, Function, GlobalVariable, Handle, LocalVariable,
-    Module, Span, StorageAccess, Type, TypeInner,
+    Module, ScalarKind, Span, StorageAccess, Type, TypeInner,
 };
 
 use self::memory::Pointer;
@@ -238,9 +238,20 @@ impl<'a> Lowerer<'a> {
         Ok(callee.result.into_iter().map(Operand::Register).collect())
     }
 
+    fn check_width(&self, ty: &TypeInner) -> Result<()> {
+        let is_odd = |part: &TypeInner| {
+            part.scalar().is_some_and(|it| it.kind != ScalarKind::Bool && it.width != 4)
+        };
+        if layout::contains(self.module, ty, &is_odd) {
+            return self.unsupported("numbers that are not 32 bits wide");
+        }
+        Ok(())
+    }
+
     /// The scalars in a value of type `ty`, if it is small enough to be handled whole.
     fn word_count(&self, ty: &TypeInner) -> Result<usize> {
         const MAX_VALUE_BYTES: u32 = 16 << 10;
+        self.check_width(ty)?;
         if layout::size(self.module, ty) > MAX_VALUE_BYTES {
             return Err(self.error("this value is too large to copy whole; use its elements"));
         }
