@@ -11,6 +11,7 @@ use std::ptr::{self, NonNull};
 
 /// Each piece of code starts on an instruction-fetch boundary.
 const ALIGNMENT: usize = 16;
+const HUGE_PAGE: usize = 2 << 20;
 
 /// A bounded buffer of executable code, filled from the front and emptied all at once.
 pub(crate) struct CodeMemory {
@@ -49,6 +50,9 @@ impl CodeMemory {
             ptr::copy_nonoverlapping(code.as_ptr(), destination.as_ptr(), code.len());
             self.executable.start.add(self.used)
         };
+        if self.used / HUGE_PAGE != (self.used + code.len()) / HUGE_PAGE {
+            self.executable.collapse((self.used + code.len()) / HUGE_PAGE);
+        }
         self.used = (self.used + code.len()).next_multiple_of(ALIGNMENT).min(self.writable.len);
         Some(entry)
     }
@@ -89,6 +93,8 @@ impl CodeMemory {
 
 /// One shared mapping of a whole file.
 struct Mapping {
+    /// The address range that holds it, with padding.
+    room: NonNull<u8>,
     start: NonNull<u8>,
     len: usize,
 }
@@ -97,14 +103,41 @@ struct Mapping {
 unsafe impl Send for Mapping {}
 
 impl Mapping {
+    /// The mapping starts on a huge page's boundary.
     fn new(file: &File, len: usize, protection: libc::c_int) -> io::Result<Self> {
+        let (padded, anonymous) = (len + HUGE_PAGE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
         // SAFETY: the kernel picks the address, so no existing mapping is replaced.
-        let start = unsafe {
-            libc::mmap(ptr::null_mut(), len, protection, libc::MAP_SHARED, file.as_raw_fd(), 0)
+        let room =
+            unsafe { libc::mmap(ptr::null_mut(), padded, libc::PROT_NONE, anonymous, -1, 0) };
+        let Some(room) = NonNull::new(room.cast::<u8>()).filter(|_| room != libc::MAP_FAILED)
+        else {
+            return Err(io::Error::last_os_error());
         };
-        match NonNull::new(start.cast()) {
-            Some(mapped) if start != libc::MAP_FAILED => Ok(Self { start: mapped, len }),
-            _ => Err(io::Error::last_os_error()),
+        // SAFETY: the padding keeps an aligned range of `len` bytes within `room`, which is ours.
+        unsafe {
+            let mapping = Self { room, start: room.add(room.align_offset(HUGE_PAGE)), len };
+            let (start, flags) =
+                (mapping.start.as_ptr().cast(), libc::MAP_SHARED | libc::MAP_FIXED);
+            match libc::mmap(start, len, protection, flags, file.as_raw_fd(), 0) {
+                libc::MAP_FAILED => Err(io::Error::last_os_error()),
+                _ => Ok(mapping),
+            }
+        }
+    }
+
+    /// Asks for huge page `number` to be one, since a large guest's code outruns the host's
+    /// instruction TLB. Kernels before 6.1 refuse, which costs only speed.
+    fn collapse(&self, number: usize) {
+        const MADV_COLLAPSE: libc::c_int = 25;
+        if (number + 1) * HUGE_PAGE <= self.len {
+            // SAFETY: the range lies within the mapping, and its contents stay as they are.
+            unsafe {
+                libc::madvise(
+                    self.start.add(number * HUGE_PAGE).as_ptr().cast(),
+                    HUGE_PAGE,
+                    MADV_COLLAPSE,
+                )
+            };
         }
     }
 }
@@ -112,7 +145,7 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: this is the range that `new` mapped, and its owner is going away.
-        unsafe { libc::munmap(self.start.as_ptr().cast(), self.len) };
+        unsafe { libc::munmap(self.room.as_ptr().cast(), self.len + HUGE_PAGE) };
     }
 }
 

@@ -242,7 +242,7 @@ impl Tlb {
 
     /// INVLPG.
     pub fn flush_page(&mut self, linear: u64) {
-        self.tables.frame.distrust_returns();
+        self.tables.frame.drop_shortcuts();
         let mut shift = PAGE_SHIFT;
         for large in [21, 22, 30] {
             if self.large_pages.remove(&(large, linear >> large)) {
@@ -260,7 +260,7 @@ impl Tlb {
 
     /// Drops what a write to CR3 drops.
     pub fn flush_local(&mut self) {
-        self.tables.frame.distrust_returns();
+        self.tables.frame.drop_shortcuts();
         for (index, slot) in self.local.drain(..) {
             self.tables.banks[usize::from(index)].clear(slot);
         }
@@ -275,7 +275,7 @@ impl Tlb {
 
     /// Drops the entries that lead to decoded code.
     pub fn flush_code(&mut self) {
-        self.tables.frame.distrust_returns();
+        self.tables.frame.drop_shortcuts();
         for (index, slot) in self.executable.drain(..) {
             self.tables.banks[usize::from(index)].code_offset[usize::from(slot)] = 0;
         }

@@ -49,6 +49,8 @@ pub(super) const ANCHOR: usize = STACK_SIZE + PAGE_SHIFT as usize;
 
 pub(super) const JUMP_CACHE_BITS: u32 = 13;
 
+/// An indirect branch's target is cached by this many of the top bits of its offset in its page.
+pub(super) const TARGET_BITS: u32 = 10;
 /// Any value of the log's 16-bit index is in bounds.
 const LOG_SIZE: usize = 1 << 16;
 
@@ -92,8 +94,8 @@ pub(crate) struct Frame {
     /// The way out, in `runtime.rs`.
     pub(super) leave: u64,
     pub(super) banks: [BankFrame; BANKS.len()],
-    /// Nonzero while no code has been unmapped or dropped since the return stacks were emptied.
-    returns_trusted: u64,
+    /// Nonzero while no code has been unmapped or dropped since the shortcuts were.
+    shortcuts_hold: u64,
     pub(super) jump_cache: JumpCache,
     /// The taken branches of this session, from index 1, and the targets of those marked far.
     pub(super) log: [LoggedBranch; LOG_SIZE],
@@ -105,15 +107,20 @@ pub(crate) struct Frame {
 pub(super) struct BankFrame {
     /// The routines of `runtime.rs` that go on at a guest address.
     pub dispatch: u64,
-    pub branch: u64,
+
     pub ret: u64,
     /// A ring of the latest calls: their guest return addresses, inverted, and the host code that
     /// goes on from each. `top` is the next entry's offset in bytes, and wraps as a byte does.
     pub top: u64,
     pub guest_returns: [u64; 32],
     pub host_returns: [u64; 32],
-    /// Host code that is right for any return address.
-    pub any_return: u64,
+    /// The same for the latest targets of indirect branches, by some bits of their addresses.
+    pub guest_targets: [u64; 1 << TARGET_BITS],
+    pub host_targets: [u64; 1 << TARGET_BITS],
+    /// Nonzero if a target has been added since they were last dropped.
+    pub has_targets: u64,
+    /// Host code that is right for any guest address, and so stands for an empty entry.
+    pub any_target: u64,
 }
 
 /// Finds a translation by key without leaving translated code. Each set has two ways.
@@ -168,15 +175,20 @@ macro_rules! bank_slot {
 pub(super) use bank_slot;
 
 impl Frame {
-    /// Stops returns from going straight back to their callers' code, which may have gone.
+    /// Forgets the returns and targets, which go by linear address, before code next runs.
     #[inline]
-    pub(crate) fn distrust_returns(&mut self) {
-        self.returns_trusted = 0;
+    pub(crate) fn drop_shortcuts(&mut self) {
+        self.shortcuts_hold = 0;
     }
 
     pub(super) fn load(&mut self, state: &CpuState) {
-        if std::mem::replace(&mut self.returns_trusted, 1) == 0 {
-            self.banks.iter_mut().for_each(|bank| bank.host_returns.fill(bank.any_return));
+        if std::mem::replace(&mut self.shortcuts_hold, 1) == 0 {
+            for bank in &mut self.banks {
+                bank.host_returns.fill(bank.any_target);
+                if std::mem::take(&mut bank.has_targets) != 0 {
+                    bank.host_targets.fill(bank.any_target);
+                }
+            }
         }
         self.gpr = state.gpr;
         self.status_flags = (state.rflags & 0xFF) << 8 | u64::from(state.flag(OF));

@@ -131,7 +131,7 @@ impl Translator {
             return None;
         }
         let share = (CODE_BUDGET / cpu.ram.watch.watchers()).max(SMALLEST_SHARE);
-        let memory = CodeMemory::new(share.next_multiple_of(1 << 20)).ok()?;
+        let memory = CodeMemory::new(share.next_multiple_of(2 << 20)).ok()?;
         runtime::install(cpu.tlb.tables());
 
         Some(Self {
@@ -155,13 +155,14 @@ impl Translator {
     /// Drops every translation.
     pub fn clear(&mut self, tables: &mut Tables) {
         self.entries.drain().for_each(|(key, _)| tables.frame.jump_cache.remove(key.0));
-        tables.frame.distrust_returns();
+        tables.frame.drop_shortcuts();
         self.sites.clear();
         self.memory.clear();
     }
 
     fn forget(&mut self, tables: &mut Tables, key: Key) {
         self.entries.remove(&key);
+        tables.frame.drop_shortcuts();
         tables.frame.jump_cache.remove(key.0);
     }
 

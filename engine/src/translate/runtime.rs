@@ -4,7 +4,7 @@
 use std::arch::naked_asm;
 use std::mem::offset_of;
 
-use super::frame::{ANCHOR, Counts, JUMP_CACHE_BITS, bank_slot, slot, table};
+use super::frame::{ANCHOR, Counts, JUMP_CACHE_BITS, TARGET_BITS, bank_slot, slot, table};
 use crate::FpuState;
 use crate::code::Key;
 use crate::memory::tlb::{Bank, CODE_PAGE_MARK, CODE_PAGES, Tables};
@@ -40,11 +40,13 @@ pub(super) fn install(tables: &mut Tables) {
     fn install_bank<const BANK: usize>(tables: &mut Tables) {
         let bank = &mut tables.frame.banks[BANK];
         bank.dispatch = address(dispatch::<BANK>);
-        bank.branch = address(branch::<BANK>);
+
         bank.ret = address(ret::<BANK>);
-        bank.any_return = address(any_return::<BANK>);
+        bank.any_target = address(any_target::<BANK>);
+        bank.has_targets = 1;
     }
     tables.frame.leave = address(leave);
+    tables.frame.drop_shortcuts();
     install_bank::<0>(tables);
     install_bank::<1>(tables);
     install_bank::<2>(tables);
@@ -193,6 +195,14 @@ unsafe extern "sysv64" fn dispatch<const BANK: usize>() {
         "jne 3f",
         "2:",
         "mov rcx, [rsp + 16 + {cache} + rcx]",
+        // Next time the branch finds it by itself.
+        "mov r15d, r14d",
+        "and r15d, 4095",
+        "shr r15d, 12 - {target_bits}",
+        "mov [rsp + 8 + {host_targets} + 8 * r15], rcx",
+        "mov [rsp + 8 + {guest_targets} + 8 * r15], r14",
+        "not qword ptr [rsp + 8 + {guest_targets} + 8 * r15]",
+        "mov byte ptr [rsp + 8 + {has_targets}], 1",
         "5:",
         "add al, 0x7F",
         "sahf",
@@ -208,6 +218,10 @@ unsafe extern "sysv64" fn dispatch<const BANK: usize>() {
         page = const slot!(page).displacement,
         cache = const slot!(jump_cache).displacement,
         numbers = const table(BANK, offset_of!(Bank, code_offset)).displacement,
+        target_bits = const TARGET_BITS,
+        host_targets = const bank_slot!(BANK, host_targets).displacement,
+        guest_targets = const bank_slot!(BANK, guest_targets).displacement,
+        has_targets = const bank_slot!(BANK, has_targets).displacement,
         code_pages = const CODE_PAGES,
         mark = const CODE_PAGE_MARK,
         factor = const Key::HASH_FACTOR,
@@ -216,46 +230,18 @@ unsafe extern "sysv64" fn dispatch<const BANK: usize>() {
     )
 }
 
-/// Logs a branch to R14 whose `LoggedBranch` constant is in R15. `$depth` bytes are on the stack.
-macro_rules! log_branch {
-    ($depth:literal) => {
-        concat!(
-            "mov rcx, [rsp + ",
-            $depth,
-            " + {page}]\n",
-            "lea r15, [r15 + rcx]\n",
-            "rorx rcx, r13, {taken_shift}\n",
-            "movzx ecx, cx\n",
-            "mov [rsp + ",
-            $depth,
-            " + {log} + 8 * rcx], r15\n",
-            "mov [rsp + ",
-            $depth,
-            " + {log_targets} + 8 * rcx], r14",
-        )
-    };
-}
-
-/// Logs a branch, and goes on as `dispatch`.
-#[unsafe(naked)]
-unsafe extern "sysv64" fn branch<const BANK: usize>() {
-    naked_asm!(
-        log_branch!(8),
-        "jmp {dispatch}",
-        page = const slot!(page).displacement,
-        taken_shift = const Counts::TAKEN_SHIFT,
-        log = const slot!(log).displacement,
-        log_targets = const slot!(log_targets).displacement,
-        dispatch = sym dispatch::<BANK>,
-    )
-}
-
-/// Jumped to for a guest's RET. Logs it, and makes it by a host RET, which the host predicts from
-/// the host CALL in the guest's CALL. If it goes where that expected, it needs no look-up.
+/// Jumped to for a guest's RET, with its target in R14 and its `LoggedBranch` constant in R15.
+/// Logs it, and makes it by a host RET, which the host predicts from the host CALL in the guest's
+/// CALL. If it goes where that expected, it needs no look-up.
 #[unsafe(naked)]
 unsafe extern "sysv64" fn ret<const BANK: usize>() {
     naked_asm!(
-        log_branch!(0),
+        "mov rcx, [rsp + {page}]",
+        "lea r15, [r15 + rcx]",
+        "rorx rcx, r13, {taken_shift}",
+        "movzx ecx, cx",
+        "mov [rsp + {log} + 8 * rcx], r15",
+        "mov [rsp + {log_targets} + 8 * rcx], r14",
         "movzx ecx, byte ptr [rsp + {top}]",
         "lea ecx, [rcx - 8]",
         "mov [rsp + {top}], cl",
@@ -281,6 +267,6 @@ unsafe extern "sysv64" fn ret<const BANK: usize>() {
 }
 
 #[unsafe(naked)]
-unsafe extern "sysv64" fn any_return<const BANK: usize>() {
+unsafe extern "sysv64" fn any_target<const BANK: usize>() {
     naked_asm!("call {dispatch}", "jmp rcx", dispatch = sym dispatch::<BANK>)
 }

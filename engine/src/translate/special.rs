@@ -117,7 +117,7 @@ impl Builder<'_> {
             self.branch(Some(BranchKind::RelativeJump), self.target(decoded));
         } else {
             self.load_source(decoded);
-            self.branch_indirect(BranchKind::IndirectJump);
+            self.branch_indirect(Some(BranchKind::IndirectJump));
         }
         ENDS
     }
@@ -136,7 +136,7 @@ impl Builder<'_> {
             let kind = (decoded.immediate != 0).then_some(BranchKind::RelativeCall);
             self.branch(kind, self.target(decoded));
         } else {
-            self.branch_indirect(BranchKind::IndirectCall);
+            self.branch_indirect(Some(BranchKind::IndirectCall));
         }
         ENDS
     }

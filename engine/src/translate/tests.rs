@@ -40,10 +40,7 @@ fn audit(code: &[u8], guest: &Instruction) -> usize {
             | FlowControl::ConditionalBranch => {}
             FlowControl::Call => assert!(host.is_call_near()),
             FlowControl::IndirectBranch if host.op0_register() == Register::RCX => {}
-            _ => assert_eq!(
-                (host.memory_base(), host.memory_index()),
-                (Register::RSP, Register::None)
-            ),
+            _ => assert_eq!(host.memory_base(), Register::RSP),
         }
         for memory in info.used_memory().iter().filter(|memory| !is_in_tables(memory)) {
             let through_tlb = [memory.base(), memory.index()].contains(&Register::R15);

@@ -7,12 +7,12 @@ use vpmu::BranchKind;
 use super::assembler::{Jump, Mem};
 use super::builder::{Builder, Position, SideExit};
 use super::frame::{
-    COUNTS, Counts, FRAME, LoggedBranch, RCX, TEMP_1, TEMP_2, bank_slot, slot, table,
+    COUNTS, Counts, FRAME, LoggedBranch, RCX, TARGET_BITS, TEMP_1, TEMP_2, bank_slot, slot, table,
 };
 use super::{Action, Site};
 use crate::decode::MAX_LENGTH;
 use crate::memory::tlb::{Bank, CODE_PAGES};
-use crate::memory::{PAGE_MASK, PAGE_SIZE};
+use crate::memory::{PAGE_MASK, PAGE_SHIFT, PAGE_SIZE};
 
 /// What a far link expects until it is made. No look-up gives it, since it names no bank.
 const NO_PAGE: u64 = CODE_PAGES - 1;
@@ -47,7 +47,7 @@ impl Builder<'_> {
         let (page, offset) = split(distance);
         if !is_linkable(offset as i64) {
             self.load_page_address(TEMP_1, distance);
-            self.dispatch(bank_slot!(bank, dispatch));
+            self.dispatch(bank);
         } else if page == 0 && bank == self.bank() {
             self.link(offset);
         } else {
@@ -61,8 +61,7 @@ impl Builder<'_> {
         let (page, offset) = split(distance);
         if !is_linkable(offset as i64) {
             self.load_page_address(TEMP_1, distance);
-            self.describe_indirect(kind);
-            return self.dispatch(bank_slot!(self.bank(), branch));
+            return self.branch_indirect(kind);
         }
         self.count(true);
         let logged = LoggedBranch::constant(kind, self.at.key.offset(), page == 0, offset);
@@ -73,15 +72,8 @@ impl Builder<'_> {
             let target = self.displaced(TEMP_1, None, page);
             self.code().lea(TEMP_1, target);
         }
-        let code = self.code();
-        code.rorx(RCX, COUNTS, Counts::TAKEN_SHIFT);
-        code.zero_extend_16(RCX, RCX);
-        code.store(slot!(log).indexed(RCX, 8), TEMP_2);
-        if page == 0 {
-            return self.link(offset);
-        }
-        code.store(slot!(log_targets).indexed(RCX, 8), TEMP_1);
-        self.link_far(self.bank(), offset);
+        self.log(page != 0);
+        if page == 0 { self.link(offset) } else { self.link_far(self.bank(), offset) }
     }
 
     /// Branches to `target` if the condition holds, which is the low nibble of a Jcc's opcode.
@@ -99,9 +91,23 @@ impl Builder<'_> {
     }
 
     /// Takes the branch at `self.at`, to the address in `TEMP_1`.
-    pub fn branch_indirect(&mut self, kind: BranchKind) {
-        self.describe_indirect(Some(kind));
-        self.dispatch(bank_slot!(self.bank(), branch));
+    pub fn branch_indirect(&mut self, kind: Option<BranchKind>) {
+        self.describe_indirect(kind);
+        self.code().mov(RCX, slot!(page));
+        self.code().lea(TEMP_2, Mem::at(TEMP_2, 0).indexed(RCX, 1));
+        self.log(true);
+        self.dispatch(self.bank());
+    }
+
+    /// Appends the `LoggedBranch` in `TEMP_2` to the log, with `TEMP_1` as its target if it is `far`.
+    fn log(&mut self, far: bool) {
+        let code = self.code();
+        code.rorx(RCX, COUNTS, Counts::TAKEN_SHIFT);
+        code.zero_extend_16(RCX, RCX);
+        code.store(slot!(log).indexed(RCX, 8), TEMP_2);
+        if far {
+            code.store(slot!(log_targets).indexed(RCX, 8), TEMP_1);
+        }
     }
 
     /// Takes the RET at `self.at`, to the address in `TEMP_1`.
@@ -126,7 +132,7 @@ impl Builder<'_> {
             code.store(slot!(page), RCX);
             self.link(distance as usize);
         } else {
-            self.dispatch(bank_slot!(bank, dispatch));
+            self.dispatch(bank);
         }
         let code = self.code();
         code.land(call);
@@ -142,9 +148,25 @@ impl Builder<'_> {
         self.code().constant(TEMP_2, logged);
     }
 
-    fn dispatch(&mut self, routine: Mem) {
-        self.code().call_through(routine);
-        self.code().jump_through(RCX);
+    /// Goes on at the address in `TEMP_1`: at once if it is a recent target, else by the dispatcher.
+    fn dispatch(&mut self, bank: usize) {
+        let code = self.code();
+        code.shrx(RCX, COUNTS, COUNTS);
+        let spent = code.jump_if_rcx_zero();
+        code.rorx(RCX, TEMP_1, PAGE_SHIFT as u8);
+        code.constant(TEMP_2, (64 - TARGET_BITS).into());
+        code.shrx(TEMP_2, RCX, TEMP_2);
+        code.mov(RCX, bank_slot!(bank, guest_targets).indexed(TEMP_2, 8));
+        code.lea(RCX, Mem::at(TEMP_1, 1).indexed(RCX, 1));
+        let unknown = code.jump_unless_rcx_zero();
+        code.shrx(RCX, TEMP_1, FRAME);
+        code.shlx(RCX, RCX, FRAME);
+        code.store(slot!(page), RCX);
+        code.jump_through(bank_slot!(bank, host_targets).indexed(TEMP_2, 8));
+        code.land(spent);
+        code.land(unknown);
+        code.call_through(bank_slot!(bank, dispatch));
+        code.jump_through(RCX);
     }
 
     /// A jump that is taken once the budget is spent, and one that is taken until then.
