@@ -32,6 +32,8 @@ enum Task {
     KernelMatrix,
     /// Set up, build Linux with bugs in its LBR driver, and see check-kernel find them
     BrokenKernel,
+    /// Set up, then run stress-ng in a guest for ten minutes, under perf record -b
+    Stress,
     /// Set up, then compare a release build with its peers
     Bench {
         /// Run only the benchmarks whose names contain this
@@ -71,6 +73,8 @@ fn perform(task: Task) -> Result<()> {
             cargo.env("PERFVISOR_BROKEN_KERNEL", folder);
             run_ignored(cargo, "check_kernel", "built_kernel")
         }
+        Task::PerfTest => run_ignored(prepare(Profile::Dev)?, "perf"),
+        Task::Stress => run_ignored(prepare(Profile::Release)?, "translator"),
         Task::Bench { filter, rounds } => {
             let mut bench = prepare(Profile::Release)?;
             // The benchmarks only start other programs, so they need no optimising themselves.

@@ -22,6 +22,7 @@ type Benchmark = fn(&mut Bench) -> Result<(), Missing>;
 const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("boot", boot::run),
     ("programs", programs::run),
+    ("callgrind", programs::callgrind),
     ("vcpus", scaling::vcpus),
     ("growth", scaling::growth),
     ("memory", scaling::memory),

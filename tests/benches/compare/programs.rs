@@ -27,7 +27,7 @@ impl Runs {
 
 pub fn run(bench: &mut Bench) -> Result<(), Missing> {
     let workshop = Workshop::new(Kernel::find(Series::V6_12)?)?;
-    tool("valgrind")?;
+
     let jobs: Vec<&Job> = JOBS.iter().collect();
     let native = workshop.natively(&jobs, "");
     let mut runs: Vec<Runs> = jobs.iter().map(|_| Runs::default()).collect();
@@ -55,33 +55,50 @@ pub fn run(bench: &mut Bench) -> Result<(), Missing> {
             }
         }
     }
-    eprintln!("  programs: callgrind, which is slow enough to run only once");
-    let callgrind = workshop.natively(&jobs, CALLGRIND);
 
     println!("\nprograms: under perf record -b -F {SAMPLE_HZ} in the engine");
     println!(
-        "  {:<16} {:>8} {:>8}  {:<24}{:<24}{:>10} {:>9}",
-        "", "native s", "ours s", "against QEMU TCG", "against --vpmu off", "callgrind", "samples"
+        "  {:<16} {:>8} {:>8}  {:<24}{:<24}{:>7}",
+        "", "native s", "ours s", "against QEMU TCG", "against --vpmu off", "samples"
     );
     let mut rows = Vec::new();
     for (n, runs) in runs.iter().enumerate() {
         let ours = Spread::of(runs.recorded.iter().copied()).median;
         let (qemu, off) = (runs.against(&runs.qemu), runs.against(&runs.off));
-        let faster = seconds(n, &callgrind[n]) / ours;
+
         let least = |values: &[f64]| Spread::of(values.iter().copied()).min;
         let (name, native, delivered) = (JOBS[n].name, native[n].seconds, least(&runs.delivered));
-        println!(
-            "  {name:<16} {native:>8.2} {ours:>8.2}  {qemu}  {off}  {faster:>9.1}x {delivered:>9.2}"
-        );
-        rows.push([qemu.median, off.median, faster, delivered, least(&runs.depth)]);
+        println!("  {name:<16} {native:>8.2} {ours:>8.2}  {qemu}  {off}  {delivered:>7.2}");
+        rows.push([qemu.median, off.median, delivered, least(&runs.depth)]);
     }
     let column = |n: usize| rows.iter().map(move |row| row[n]);
-    let mean = |n| (column(n).map(f64::ln).sum::<f64>() / rows.len() as f64).exp();
+    let mean = |n| geometric_mean(&column(n).collect::<Vec<_>>());
     bench.expect("against QEMU, geometric mean", mean(0), ..=0.6);
     bench.expect("against QEMU, worst", Spread::of(column(0)).max, ..=1.0);
     bench.expect("against --vpmu off, geometric mean", mean(1), ..=1.3);
-    bench.expect("times faster than callgrind, geometric mean", mean(2), 5.0..);
-    bench.expect("share of samples delivered, worst run", Spread::of(column(3)).min, 0.9..);
-    bench.expect("median stack depth, worst run", Spread::of(column(4)).min, 30.0..);
+    bench.expect("against --vpmu off, worst", Spread::of(column(1)).max, ..=1.3);
+    bench.expect("share of samples delivered, worst run", Spread::of(column(2)).min, 0.9..);
+    bench.expect("median stack depth, worst run", Spread::of(column(3)).min, 30.0..);
     Ok(())
+}
+
+/// Callgrind is so slow that this has one round.
+pub fn callgrind(bench: &mut Bench) -> Result<(), Missing> {
+    let workshop = Workshop::new(Kernel::find(Series::V6_12)?)?;
+    tool("valgrind")?;
+    println!("\ncallgrind: its time with --collect-jumps, against ours under perf record -b");
+    let ratios = JOBS.each_ref().map(|job| {
+        let ours = workshop.in_perfvisor(&[job], job.cpus, true).remove(0);
+        let peer = workshop.natively(&[job], CALLGRIND).remove(0);
+        assert_eq!(ours.digest, peer.digest, "{} gave another result", job.name);
+        let ratio = peer.seconds / ours.seconds;
+        println!("  {:<16} {:>7.2} s {:>7.2} s {ratio:>6.1}", job.name, peer.seconds, ours.seconds);
+        ratio
+    });
+    bench.expect("times faster, geometric mean", geometric_mean(&ratios), 5.0..);
+    Ok(())
+}
+
+fn geometric_mean(values: &[f64]) -> f64 {
+    (values.iter().map(|value| value.ln()).sum::<f64>() / values.len() as f64).exp()
 }
