@@ -38,6 +38,8 @@ pub struct Cpu {
     pub(crate) tally: Tally,
     /// The slice ends when `tally.instructions` reaches this.
     pub(crate) slice_end: u64,
+    /// How many slow steps this slice has made. See [`Cpu::slow_step`].
+    pub(crate) slow_steps: u32,
     /// The value of `tally.instructions` at which interrupts are held back, by STI or MOV SS.
     pub(crate) shadow_at: Option<u64>,
     /// An interrupt was pending at the last poll, so setting IF must end the slice.
@@ -69,6 +71,7 @@ impl Cpu {
             code: None,
             tally: Tally::default(),
             slice_end: 0,
+            slow_steps: 0,
             shadow_at: None,
             interrupt_waiting: false,
             serialized: false,
@@ -154,6 +157,17 @@ impl Cpu {
     /// Makes the current instruction the last before events are looked at again.
     pub(crate) fn end_slice(&mut self) {
         self.slice_end = 0;
+    }
+
+    /// Notes work that takes far longer than an instruction should, such as copying a page, and
+    /// ends the slice after enough of it. Returns whether the slice goes on.
+    pub(crate) fn slow_step(&mut self) -> bool {
+        const PER_SLICE: u32 = 256;
+        self.slow_steps += 1;
+        if self.slow_steps >= PER_SLICE {
+            self.end_slice();
+        }
+        self.slice_end != 0
     }
 
     /// Marks the current instruction as serialising.

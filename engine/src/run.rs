@@ -169,6 +169,7 @@ impl Core<'_> {
         let shadowed = self.state.interrupt_shadow;
         let longest = if shadowed && self.interrupt_waiting { 1 } else { budget };
         self.shadow_at = None;
+        self.slow_steps = 0;
         self.slice_end = start.saturating_add(self.begin_counting().min(longest));
 
         let outcome = if self.state.flag(rflags::TF) || self.state.dr7 & dr7::ENABLES != 0 {

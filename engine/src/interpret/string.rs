@@ -10,9 +10,6 @@ use crate::decode::Decoded;
 use crate::fault::Fault;
 use crate::memory::{Access, left_in_page};
 
-/// How many elements, or runs within a page, are done before interrupts get a turn.
-const STEPS_PER_SLICE: usize = 256;
-
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
     Movs,
@@ -32,7 +29,7 @@ pub(super) fn execute(core: &mut Core, decoded: &Decoded, kind: Kind) -> Outcome
         advance(core, kind, width, size.into());
         return Ok(());
     }
-    for _ in 0..STEPS_PER_SLICE {
+    loop {
         let count = core.register(RCX, width);
         if count == 0 {
             return Ok(());
@@ -43,16 +40,16 @@ pub(super) fn execute(core: &mut Core, decoded: &Decoded, kind: Kind) -> Outcome
         };
         advance(core, kind, width, done * u64::from(size));
         core.set_register(RCX, width, count - done);
+        let slice_goes_on = core.slow_step();
         let compares = matches!(kind, Kind::Cmps | Kind::Scas);
         if count == done || compares && core.state.flag(ZF) == instruction.has_repne_prefix() {
             return Ok(());
         }
-        // Debug traps are taken between elements.
-        if core.state.flag(TF) || core.watchpoint_hits != 0 {
-            break;
+        // Interrupts and debug traps are taken between elements.
+        if !slice_goes_on || core.state.flag(TF) || core.watchpoint_hits != 0 {
+            return Err(Fault::Unfinished);
         }
     }
-    Err(Fault::Unfinished)
 }
 
 /// The linear addresses of the source and the destination.

@@ -192,7 +192,7 @@ impl Core<'_> {
         let outcome = self.attempt(decoded);
         let vectors_loaded = self.tlb.tables().frame.sse != 0;
         let undisturbed = outcome.is_ok()
-            && self.slice_end != 0
+            && self.slow_step()
             && self.privilege() == site.key.privilege()
             && !(decoded.fpu.is_some() && self.offer_vectors(vectors_loaded));
         if !undisturbed {

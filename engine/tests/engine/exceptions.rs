@@ -222,3 +222,17 @@ fn breakpoints_fault_and_watchpoints_trap() {
         guest.cpu.state.rflags |= rflags::RF;
     }
 }
+
+#[test]
+fn a_loop_of_long_copies_does_not_hold_interrupts_off() {
+    let mut guest = Guest::new();
+    guest.load(assemble!("2: lea rdi, [rsp - 0x2000]", "mov ecx, 0x2000", "rep stosb", "jmp 2b"));
+    guest.enter(USER_CS);
+    let (mut last, mut slices) = (0, 0);
+    guest.cpu.run_until(&mut guest.board, u64::MAX, &mut |cpu| {
+        let retired = cpu.instructions() - std::mem::replace(&mut last, cpu.instructions());
+        assert!(retired <= 4 * 128, "{retired} instructions ran between two polls");
+        slices += 1;
+        slices == 20
+    });
+}

@@ -75,8 +75,16 @@ impl Pair {
     /// Runs both by steps of random length up to the next exception or PMI, and returns it.
     fn run(&mut self, rng: &mut Rng, undefined_flags: impl Fn(u64) -> u64) -> Exception {
         loop {
-            let budget = rng.u64(1..500);
-            let [expected, found] = self.0.each_mut().map(|guest| guest.step(budget));
+            let goal = self.0[0].cpu.instructions() + rng.u64(1..500);
+            let [expected, found] = self.0.each_mut().map(|guest| {
+                loop {
+                    // A budget can also run out within a REP, and where is the engine's own affair.
+                    let stop = guest.step(goal - guest.cpu.instructions());
+                    if stop != Err(Exit::Budget) || guest.cpu.instructions() == goal {
+                        break stop;
+                    }
+                }
+            });
             assert_eq!(found, expected);
             self.compare(undefined_flags(self.0[0].cpu.state.rip));
             match expected {
