@@ -73,8 +73,7 @@ fn perform(task: Task) -> Result<()> {
             cargo.env("PERFVISOR_BROKEN_KERNEL", folder);
             run_ignored(cargo, "check_kernel", "built_kernel")
         }
-        Task::PerfTest => run_ignored(prepare(Profile::Dev)?, "perf"),
-        Task::Stress => run_ignored(prepare(Profile::Release)?, "translator"),
+        Task::Stress => run_ignored(prepare(Profile::Release)?, "translator", ""),
         Task::Bench { filter, rounds } => {
             let mut bench = prepare(Profile::Release)?;
             // The benchmarks only start other programs, so they need no optimising themselves.
