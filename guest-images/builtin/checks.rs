@@ -79,6 +79,10 @@ impl Checks<'_> {
     fn xsave_size(&mut self) {
         const X87_SSE_AVX: u32 = 0b111;
         const LEGACY_AND_HEADER: u32 = 576;
+        const XSAVE: u32 = 1 << 26;
+        if leaf(1, 0).ecx & XSAVE == 0 {
+            return println!("  {:<6}{:<16}this processor has no XSAVE", "skip", "XSAVE size");
+        }
         let xcr0 = leaf(0xD, 0).eax & X87_SSE_AVX;
         x86::set_cr4_bits(x86::CR4_OSXSAVE);
         x86::set_xcr0(xcr0);

@@ -61,6 +61,9 @@ impl Host {
         if matches!(findings.xsaves, Outcome::Exception(_)) {
             features = features.without(Feature::Xsaves);
         }
+        if !findings.follows_xcr0 {
+            features = features.without(Feature::Xsave);
+        }
         Ok(Self { kvm, features, findings })
     }
 

@@ -43,6 +43,8 @@ pub struct Findings {
     pub sees_page_table_writes: bool,
     /// Whether a guest's CPUID shows Architectural LBR when the table that KVM was given does.
     pub shows_lbr: bool,
+    /// Whether KVM learns of the guest's XSETBV. Nested in an emulator, it may not.
+    pub follows_xcr0: bool,
     pub xsaves: Outcome,
     pub rdpmc: Outcome,
     /// The CPU time of one exit to the VMM and back.
@@ -74,6 +76,7 @@ pub fn run(kvm: &Kvm, features: Features) -> Result<Findings> {
     Ok(Findings {
         native_ring_0,
         shows_lbr: guest.shows_lbr()?,
+        follows_xcr0: guest.follows_xcr0()?,
         xsaves: guest.execute(XSAVES_AT_RDI)?,
         rdpmc: guest.execute(RDPMC)?,
         // An emulated load walks the guest's tables, whatever kind of paging ring 3 gets.
@@ -172,6 +175,12 @@ impl TinyGuest {
         const ARCH_LBR: u64 = 1 << 19;
         self.execute(CPUID_LEAF_7)?;
         Ok(self.end.gpr[gpr::RDX] & ARCH_LBR != 0)
+    }
+
+    fn follows_xcr0(&mut self) -> Result<bool> {
+        const XSETBV_3: &[u8] = &[0xB0, 0x03, 0x0F, 0x01, 0xD1];
+        self.execute(XSETBV_3)?;
+        Ok(self.end.xcr0 == 3)
     }
 
     fn sees_page_table_writes(&mut self) -> Result<bool> {
