@@ -170,6 +170,7 @@ impl Accelerator {
             ticks_per_second,
             shortest_stretch: (shortest * ticks_per_second as f64) as u64,
             emulates_ring_0: self.lacks_hardware_support(),
+            misses_breakpoints: matches!(self, Self::Kvm { host, .. } if !host.findings.runs_watchpoints),
         };
         Ok(Box::new(Handover::new(native, cpu, settings, round_trip)))
     }

@@ -7,6 +7,7 @@ mod stand_in;
 use std::time::Duration;
 
 use anyhow::Result;
+use engine::bits::{cr4, dr7};
 use engine::{Cpu, Exit, Platform, RdpmcTrap};
 use vpmu::{LbrStack, Ring};
 
@@ -232,7 +233,7 @@ impl Handover {
         let is_recent = |then: u64| now.saturating_sub(then) < self.ticks_per_second;
         let is_wanted = cpu.pmu.model().has_counters()
             && (cpu.pmu.is_counting()
-                || cpu.state.cr4 & engine::bits::cr4::PCE != 0
+                || cpu.state.cr4 & cr4::PCE != 0
                 || self.last_pmu_access.1.is_some_and(is_recent));
         self.rdpmc_trap = if is_wanted { cpu.trap_rdpmc() } else { None };
         self.rdpmc_trap.is_some() || !cpu.pmu.is_counting()
@@ -309,6 +310,7 @@ fn view(cpu: &Cpu) -> View<'_> {
         ring: cpu.state.ring(),
         halted: cpu.state.halted,
         nmi_blocked: cpu.state.nmi_blocked,
+        has_breakpoints: cpu.state.dr7 & dr7::ENABLES != 0,
         instructions: cpu.instructions(),
         pmu_accesses: cpu.handover.pmu_accesses,
     }

@@ -37,6 +37,8 @@ pub struct Settings {
     pub shortest_stretch: u64,
     /// The native executor only emulates ring 0, which the engine does better.
     pub emulates_ring_0: bool,
+    /// The native executor ignores the debug registers.
+    pub misses_breakpoints: bool,
 }
 
 /// What the policy needs to know about a vCPU in the engine's hands.
@@ -46,6 +48,8 @@ pub struct View<'a> {
     pub ring: Ring,
     pub halted: bool,
     pub nmi_blocked: bool,
+    /// Whether DR7 enables a breakpoint or a watchpoint.
+    pub has_breakpoints: bool,
     /// A running total of the instructions that the engine has retired.
     pub instructions: u64,
     /// A running total of its PMU MSR accesses and RDPMCs.
@@ -178,7 +182,10 @@ impl Policy {
                 Next::Engine(BURST_STEP)
             };
         }
-        if self.needs_every_instruction(view.pmu) || self.prefers_engine(view.ring) {
+        if self.needs_every_instruction(view.pmu)
+            || self.prefers_engine(view.ring)
+            || view.has_breakpoints && self.settings.misses_breakpoints
+        {
             return Next::Engine(LONG_WHILE);
         }
         let until = self.linger_until.max(self.handler_until).max(self.disabled_until);

@@ -73,6 +73,7 @@ fn describe(out: &mut impl Write, host: &Host) -> io::Result<()> {
     row(out, "XSAVES", xsaves)?;
     let faults = found.rdpmc == Outcome::Exception(Exception::GP);
     row(out, "RDPMC", either(faults, "raises #GP, which the engine takes back", "not caught"))?;
+    row(out, "watchpoints", either(found.runs_watchpoints, "work", "fire only in the engine"))?;
     row(out, "cost of an exit", &format!("{:.1} µs", found.round_trip.as_secs_f64() * 1e6))?;
     let withheld = Features::host().iter().filter(|&feature| !host.features.has(feature));
     let withheld: Vec<_> = withheld.map(Feature::name).collect();

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use cpuid::{CpuModel, Feature, Features};
 use devices::GuestRam;
 use engine::bits::{cr0, cr4, efer, gpr, seg};
-use engine::{CpuState, DescriptorTable, Segment};
+use engine::{CpuState, DescriptorTable, Exception, Segment};
 use kvm_ioctls::{Kvm, VcpuExit, VcpuFd};
 use rustix::time::{ClockId, clock_gettime};
 use vm_memory::{Bytes, GuestAddress};
@@ -45,6 +45,8 @@ pub struct Findings {
     pub shows_lbr: bool,
     /// Whether KVM learns of the guest's XSETBV. Nested in an emulator, it may not.
     pub follows_xcr0: bool,
+    /// Whether the guest's debug registers work.
+    pub runs_watchpoints: bool,
     pub xsaves: Outcome,
     pub rdpmc: Outcome,
     /// The CPU time of one exit to the VMM and back.
@@ -77,6 +79,7 @@ pub fn run(kvm: &Kvm, features: Features) -> Result<Findings> {
         native_ring_0,
         shows_lbr: guest.shows_lbr()?,
         follows_xcr0: guest.follows_xcr0()?,
+        runs_watchpoints: guest.runs_watchpoints()?,
         xsaves: guest.execute(XSAVES_AT_RDI)?,
         rdpmc: guest.execute(RDPMC)?,
         // An emulated load walks the guest's tables, whatever kind of paging ring 3 gets.
@@ -181,6 +184,16 @@ impl TinyGuest {
         const XSETBV_3: &[u8] = &[0xB0, 0x03, 0x0F, 0x01, 0xD1];
         self.execute(XSETBV_3)?;
         Ok(self.end.xcr0 == 3)
+    }
+
+    fn runs_watchpoints(&mut self) -> Result<bool> {
+        const STORE_AL_AT_RDI: &[u8] = &[0x88, 0x07];
+        const ON_WRITE_AT_DR0: u64 = 0x1_0001;
+        self.start.dr[0] = DATA;
+        self.start.dr7 |= ON_WRITE_AT_DR0;
+        let outcome = self.execute(STORE_AL_AT_RDI)?;
+        self.start.dr7 &= !ON_WRITE_AT_DR0;
+        Ok(outcome == Outcome::Exception(Exception::DB))
     }
 
     fn sees_page_table_writes(&mut self) -> Result<bool> {

@@ -33,6 +33,7 @@ impl Guest {
                 ticks_per_second: SECOND,
                 shortest_stretch: SHORTEST,
                 emulates_ring_0: false,
+                misses_breakpoints: false,
             }),
             pmu: Vpmu::new(&"lbr".parse().unwrap()),
             ring: Ring::Kernel,
@@ -63,7 +64,15 @@ impl Guest {
 
     fn with_view<T>(&mut self, call: impl FnOnce(&mut Policy, View) -> T) -> T {
         let Self { ring, halted, nmi_blocked, instructions, pmu_accesses, .. } = *self;
-        let view = View { pmu: &self.pmu, ring, halted, nmi_blocked, instructions, pmu_accesses };
+        let view = View {
+            pmu: &self.pmu,
+            ring,
+            halted,
+            nmi_blocked,
+            has_breakpoints: false,
+            instructions,
+            pmu_accesses,
+        };
         call(&mut self.policy, view)
     }
 
@@ -249,6 +258,17 @@ fn the_engine_runs_ring_0_for_a_kvm_that_would_emulate_it() {
     guest.policy.settings.emulates_ring_0 = true;
     assert!(guest.stays(LONG_WHILE));
     guest.ring = Ring::User;
+    assert_eq!(guest.run(1), Next::Native);
+}
+
+#[test]
+fn the_engine_runs_the_breakpoints_that_kvm_would_miss() {
+    let mut guest = Guest::new(Mode::Sampled);
+    let debug =
+        |policy: &mut Policy, view: View| policy.next(View { has_breakpoints: true, ..view });
+    assert_eq!(guest.with_view(debug), Next::Native);
+    guest.policy.settings.misses_breakpoints = true;
+    assert_ne!(guest.with_view(debug), Next::Native);
     assert_eq!(guest.run(1), Next::Native);
 }
 
