@@ -77,15 +77,10 @@ impl Checks<'_> {
 
     /// The two sums that Linux does at boot before it trusts XSAVE with the FPU and the LBRs.
     fn xsave_size(&mut self) {
-        const X87_SSE_AVX: u32 = 0b111;
         const LEGACY_AND_HEADER: u32 = 576;
-        const XSAVE: u32 = 1 << 26;
-        if leaf(1, 0).ecx & XSAVE == 0 {
+        let Some(xcr0) = pmu::xcr0() else {
             return println!("  {:<6}{:<16}this processor has no XSAVE", "skip", "XSAVE size");
-        }
-        let xcr0 = leaf(0xD, 0).eax & X87_SSE_AVX;
-        x86::set_cr4_bits(x86::CR4_OSXSAVE);
-        x86::set_xcr0(xcr0);
+        };
         let components = (2..u32::BITS).filter(|component| xcr0 >> component & 1 != 0);
         let sum = LEGACY_AND_HEADER + components.map(|index| leaf(0xD, index).eax).sum::<u32>();
         let stated = leaf(0xD, pmu::has_xsaves().into()).ebx;

@@ -129,7 +129,6 @@ impl Area {
 pub fn reset(pmu: &Pmu) {
     assert!(pmu.lbr_depth <= MAX_DEPTH, "the LBR stack is deeper than {MAX_DEPTH}");
     if pmu.lbr_xsave {
-        x86::set_cr4_bits(x86::CR4_OSXSAVE);
         x86::wrmsr(msr::XSS, XSTATE_LBR.into());
     }
     x86::wrmsr(msr::LBR_DEPTH, pmu.lbr_depth as u64);

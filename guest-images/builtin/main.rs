@@ -29,6 +29,11 @@ use options::{Mode, Options};
 /// Where each processor arrives in long mode. Only the first has the loader's information.
 extern "C" fn start(index: usize, info: *const boot::MultibootInfo) -> ! {
     let cpu = tables::load(index);
+    // With or without a PMU, as any OS does: it changes what the host pays to enter the guest.
+    if let Some(xcr0) = pmu::xcr0() {
+        x86::set_cr4_bits(x86::CR4_OSXSAVE);
+        x86::set_xcr0(xcr0);
+    }
     if index != 0 {
         measure::keep_call_stack(cpu, index);
         x86::halt_for_ever();

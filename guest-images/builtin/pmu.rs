@@ -55,6 +55,13 @@ pub fn leaf(leaf: u32, subleaf: u32) -> core::arch::x86_64::CpuidResult {
     cpuid(leaf, subleaf)
 }
 
+/// The state components that this guest enables, if there is XSAVE.
+pub fn xcr0() -> Option<u32> {
+    const XSAVE: u32 = 1 << 26;
+    const X87_SSE_AVX: u32 = 0b111;
+    (leaf(1, 0).ecx & XSAVE != 0).then(|| leaf(0xD, 0).eax & X87_SSE_AVX)
+}
+
 pub fn has_xsaves() -> bool {
     const XSAVES: u32 = 1 << 3;
     leaf(0xD, 1).eax & XSAVES != 0
