@@ -1,6 +1,6 @@
 //! What sampling costs a ring-3 workload on this host's KVM, against the same with no PMU.
 //!
-//! The differences are a few percent, so each figure comes from many short pairs of runs. They are
+//! The differences are a few percent, so each figure comes from several pairs of runs. They are
 //! compared by the CPU time of the whole process, less that of a run that does no work.
 
 use perfvisor_tests::builtin::{Measured, Overlap};
@@ -8,9 +8,9 @@ use perfvisor_tests::{Missing, kvm};
 
 use crate::paired::{Bench, Spread};
 
-/// About a third of a second.
-const ROUNDS: u64 = 60_000;
-const PAIRS_PER_ROUND: usize = 5;
+/// About two seconds: long enough that the engine's first sight of the code is a small part.
+const ROUNDS: u64 = 400_000;
+const PAIRS_PER_ROUND: usize = 2;
 
 struct Setup {
     arguments: String,
@@ -41,14 +41,14 @@ struct Cost {
     microseconds_per_switch: Spread,
 }
 
-fn cost(bench: &Bench, title: &str, vpmu: &str, hz: u32) -> Cost {
+fn cost(bench: &Bench, title: &str, vpmu: &str, hz: u32, rounds: u64) -> Cost {
     println!("\nkvm: {title}, against --vpmu off");
     let (ours, peer) = (Setup::new(vpmu, hz), Setup::new("off", 0));
     let pairs: Vec<_> = (0..bench.rounds() * PAIRS_PER_ROUND)
         .map(|pair| {
-            let first = (pair % 2 == 0).then(|| peer.run(ROUNDS));
-            let (seconds, measured) = ours.run(ROUNDS);
-            let (peer_seconds, baseline) = first.unwrap_or_else(|| peer.run(ROUNDS));
+            let first = (pair % 2 == 0).then(|| peer.run(rounds));
+            let (seconds, measured) = ours.run(rounds);
+            let (peer_seconds, baseline) = first.unwrap_or_else(|| peer.run(rounds));
             assert_eq!(measured.value("result"), baseline.value("result"));
             assert!(hz == 0 || measured.value("median_depth") == 32);
             let (samples, stats) = (measured.value("samples") as f64, measured.stats);
@@ -68,10 +68,10 @@ fn cost(bench: &Bench, title: &str, vpmu: &str, hz: u32) -> Cost {
 
 pub fn overhead(bench: &mut Bench) -> Result<(), Missing> {
     kvm()?;
-    let idle = cost(bench, "an idle vPMU", "lbr", 0);
+    let idle = cost(bench, "an idle vPMU", "lbr", 0, ROUNDS);
     bench.expect("ratio", idle.ratio.median, ..1.01);
     for (hz, limit) in [(99, 1.02), (1000, 1.10)] {
-        let found = cost(bench, &format!("32-deep sampling at {hz} Hz"), "lbr", hz);
+        let found = cost(bench, &format!("32-deep sampling at {hz} Hz"), "lbr", hz, ROUNDS);
         bench.expect("ratio", found.ratio.median, ..=limit);
         bench.expect("share of samples delivered", found.delivered.median, 0.9..);
     }
@@ -82,7 +82,7 @@ pub fn overhead(bench: &mut Bench) -> Result<(), Missing> {
 pub fn sample_cost(bench: &mut Bench) -> Result<(), Missing> {
     kvm()?;
     for (means, vpmu) in [("XSAVES", "lbr"), ("MSRs", "lbr,xsave=off")] {
-        let found = cost(bench, &format!("sampling at 5 kHz by {means}"), vpmu, 5000);
+        let found = cost(bench, &format!("sampling at 5 kHz by {means}"), vpmu, 5000, ROUNDS / 4);
         println!("  {:<32} {} µs", "one sample", found.microseconds_per_sample);
         println!("  {:<32} {} µs", "one switch of executor", found.microseconds_per_switch);
     }
