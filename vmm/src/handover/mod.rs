@@ -26,7 +26,8 @@ const UNTRAPPED_RUN: u64 = 1 << 16;
 /// Runs guest code with no PMU: it records and counts nothing, RDPMC raises #GP, and XSAVES and
 /// XRSTORS ignore the LBRs.
 pub trait NativeExecutor {
-    /// Takes the registers from `cpu`, which is not halted and has no exception pending.
+    /// Takes the registers from `cpu`, which is not halted, has no exception pending and is in no
+    /// interrupt shadow.
     fn load(&mut self, cpu: &mut Cpu) -> Result<()>;
 
     /// Delivers pending interrupts and runs to the next exit, for about `limit` TSC ticks at most.
@@ -252,7 +253,8 @@ impl Executor for Handover {
                 Next::Engine(budget) => self.run_engine(cpu, platform, budget, stats),
                 Next::EndBurst => self.end_burst(cpu, platform),
                 Next::Native if platform.poll().stop => Some(Exit::Stopped),
-                Next::Native if cpu.pending_exception.is_some() => {
+                // VMX refuses some states with an interrupt shadow, such as one with TF set.
+                Next::Native if cpu.pending_exception.is_some() || cpu.state.interrupt_shadow => {
                     self.run_engine(cpu, platform, 1, stats)
                 }
                 Next::Native if !self.guard_rdpmc(cpu) => {

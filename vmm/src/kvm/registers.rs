@@ -10,9 +10,8 @@ use anyhow::{Context, Result, ensure};
 use engine::bits::{cr0, msr, seg};
 use engine::{CpuState, DescriptorTable, Exception, FpuState, Segment};
 use kvm_bindings::{
-    KVM_VCPUEVENT_VALID_NMI_PENDING, KVM_VCPUEVENT_VALID_SHADOW, KVM_X86_SHADOW_INT_MOV_SS, Msrs,
-    kvm_debugregs, kvm_dtable, kvm_msr_entry, kvm_regs, kvm_segment, kvm_sregs, kvm_vcpu_events,
-    kvm_xcrs, kvm_xsave,
+    KVM_VCPUEVENT_VALID_NMI_PENDING, KVM_VCPUEVENT_VALID_SHADOW, Msrs, kvm_debugregs, kvm_dtable,
+    kvm_msr_entry, kvm_regs, kvm_segment, kvm_sregs, kvm_vcpu_events, kvm_xcrs, kvm_xsave,
 };
 use kvm_ioctls::{SyncReg, VcpuFd};
 use zerocopy::IntoBytes;
@@ -65,7 +64,7 @@ impl Registers {
         Ok(Self { in_kvm: None, msrs, xsave: Box::default(), supported_xcr0 })
     }
 
-    /// Gives `state` to KVM, with no event pending. Part of it waits for the next `KVM_RUN`.
+    /// Gives `state` to KVM, with no event or shadow. Part of it waits for the next `KVM_RUN`.
     pub fn load(&mut self, vcpu: &mut VcpuFd, state: &mut CpuState, flush_tlb: bool) -> Result<()> {
         let old = self.in_kvm.take();
         let differs = |same: &dyn Fn(&CpuState) -> bool| !old.as_ref().is_some_and(same);
@@ -115,9 +114,6 @@ impl Registers {
             ..Default::default()
         };
         page.events.nmi.masked = state.nmi_blocked.into();
-        // Unlike the STI kind, this kind of shadow is valid whatever RFLAGS.IF is.
-        let shadow = if state.interrupt_shadow { KVM_X86_SHADOW_INT_MOV_SS } else { 0 };
-        page.events.interrupt.shadow = shadow as u8;
         vcpu.set_sync_dirty_reg(SyncReg::Register);
         vcpu.set_sync_dirty_reg(SyncReg::VcpuEvents);
         if flush_tlb || sregs != before {
