@@ -26,10 +26,9 @@ const INIT: &str = r#"#!/bin/busybox sh
 export PATH=/bin:/usr/bin
 mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t devtmpfs dev /dev
 for module in /modules/*; do xzcat "$module" > /module.ko; insmod /module.ko; done
-cd "$(cat /folder)" && touch /started && sleep 1 && sh /script
+cd "$(cat /folder)" && sh /script
 stty -F /dev/ttyS1 raw
-find . -type f -newer /started | tar czf /dev/ttyS1 -T -
-stty -F /dev/ttyS1 raw
+tar c . | gzip | cat > /dev/ttyS1
 poweroff -f
 "#;
 
@@ -86,10 +85,16 @@ pub fn run_on_hardware_kvm(
     let results = files.join("results.tar.gz");
     let run = Vm::with_process(Command::new(qemu))
         .args("-accel tcg -cpu max -smp 2 -m 1536 -nodefaults -display none -no-reboot".split(' '))
+        // Time is counted in instructions, so the rig is a 1 GHz machine however loaded the host is.
+        // By the real clock, serving the guest's timer tick would leave it no time to run.
+        .args(["-icount", "shift=0,sleep=off"])
         .args(["-serial", "stdio", "-serial", &format!("file:{}", results.display())])
         .args(["-kernel".as_ref(), image.as_os_str(), "-initrd".as_ref(), initrd.as_os_str()])
-        // QEMU's TSC is the host's. If Linux took it for unstable, KVM would keep adjusting it.
-        .args(["-append", "console=ttyS0 quiet panic=-1 tsc=reliable mitigations=off"])
+        // If Linux took QEMU's TSC for unstable, KVM would keep adjusting it.
+        .args([
+            "-append",
+            "console=ttyS0 quiet panic=-1 tsc=reliable mitigations=off cryptomgr.notests",
+        ])
         .limit(LIMIT)
         .run();
     assert!(fs::metadata(&results).is_ok_and(|file| file.len() != 0), "the rig failed\n{run}");
