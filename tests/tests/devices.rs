@@ -11,8 +11,9 @@ use serde_json::Value;
 
 const DEVICES: [&str; 4] = ["--device", "perfmon", "--device", "sampler"];
 /// The shell starts two programs at once, so a sample could be given to the wrong one.
-const RECORD: &str = "perf record -e vsf/basic/ -o hot.data -- sh -c './hot 100 & ./cold 20; wait'
-    perf report -i hot.data --stdio --sort comm,sym -t, -q -F period,comm,sym";
+const RECORD: &str = "perf record -N -B --no-bpf-event -e vsf/basic/ -o hot.data -- \
+    sh -c './hot 100 & ./cold 20; wait'";
+const REPORT: &str = "perf report -i hot.data --stdio --sort comm,sym -t, -q -F period,comm,sym";
 const LOOP_ROUNDS: u64 = 30_000_000;
 const STAT: &str = "vprof perfmon stat --json -- ./counted_loop 30000000";
 
@@ -32,7 +33,7 @@ impl Guest {
 
     fn compile(&self, name: &str) -> PathBuf {
         let include = format!("-I{}", self.driver.display());
-        self.scratch.compile(&format!("devices/{name}.c"), &["-O1", "-static", &include])
+        self.scratch.compile(&format!("devices/{name}.c"), &["-O1", &include])
     }
 
     fn build_workloads(&self) {
@@ -91,6 +92,7 @@ fn check_both_devices(series: Series) {
         .step("perfmon", "./perfmon all")
         .step("sampler", "./sampler all")
         .step("record", RECORD)
+        .step("report", REPORT)
         .step("list", "vprof perfmon list")
         .step("stat", STAT)
         .step("idle", "vprof perfmon stat --json -e halts,interrupts -- sleep 0.2")
@@ -103,10 +105,10 @@ fn check_both_devices(series: Series) {
         .run();
     run.success();
     perf::assert_clean_log(&run.step("dmesg").stdout());
-    for step in ["perfmon", "sampler", "unload"] {
+    for step in ["perfmon", "sampler", "record", "unload"] {
         run.step(step).success();
     }
-    assert_profile(&run.step("record"));
+    assert_profile(&run.step("report"));
 
     run.step("list").success().stdout_has("core: units 2, counters 10").stdout_has("UPMECM0");
     // A round has 8 instructions and 4 branches. The rest is the kernel's, which a slow host adds to.
@@ -184,18 +186,25 @@ fn both_devices_work_under_kvm() {
     make.current_dir(&guest.driver).env("KDIR", kernel.modules().join("build"));
     host(make.args(["-j2", "CONFIG_DEBUG_INFO_BTF_MODULES=", "KCFLAGS=-g0"])).success();
     fs::rename(guest.driver.join("perfvisor.ko"), guest.scratch.join("perfvisor.ko")).unwrap();
+    // The rig sends the whole folder back through a serial port.
+    fs::remove_dir_all(guest.scratch.join("tools")).unwrap();
 
     let steps = [("perfmon", "./perfmon all"), ("stat", STAT), ("record", RECORD)];
     guest.scratch.write("steps", steps.map(|(name, script)| rig::recording(name, script)).concat());
-    let script = format!(
-        r#""$PERFVISOR" --kernel "$KERNEL" --modules . --accel kvm {} -- sh steps"#,
+    let vm = format!(
+        "$PERFVISOR --accel kvm --kernel $KERNEL --modules . --cmdline cryptomgr.notests {} \
+         -- sh steps",
         DEVICES.join(" ")
     );
-    need!(rig::run_on_hardware_kvm(&guest.scratch, &kernel, &script)).success();
+    need!(rig::run_on_hardware_kvm(&guest.scratch, &kernel, &rig::recording("vm", &vm)));
 
     let step = |name| rig::recorded(guest.scratch.path(), name);
+    step("vm").success();
     step("perfmon").success();
-    assert_profile(&step("record"));
+    step("record").success();
+    // The rig is slow, and the host can read the guest's file as well.
+    let mut report = Command::new("sh");
+    assert_profile(&host(report.args(["-c", REPORT]).current_dir(guest.scratch.path())));
     let total = totals(&step("stat"));
     assert!(total("kvm-exits") > 0 && total("engine-time") < total("run-time"));
     assert!(total("instructions") < 8 * LOOP_ROUNDS, "the loop did not run natively");
