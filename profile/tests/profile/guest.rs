@@ -111,7 +111,7 @@ impl Program {
         let (source, path) = (folder.path().join("code.s"), folder.path().join(name));
         let function = |name| format!(".type {name},@function\n{name}: nop\nret\n.size {name},2\n");
         let (near, far) = (function("near"), function("far"));
-        std::fs::write(&source, format!("{near}.skip {gap}\n{far}.ascii \"{name}\"\n")).unwrap();
+        std::fs::write(&source, format!("{near}.fill {gap}\n{far}.ascii \"{name}\"\n")).unwrap();
         let mut compiler = Command::new("cc");
         compiler.args(["-nostdlib", "-Wl,--build-id=sha1,-e0,-znoexecstack", "-o"]).arg(&path);
         assert!(compiler.arg(source).args(flags).status().unwrap().success());

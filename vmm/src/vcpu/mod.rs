@@ -1,5 +1,6 @@
 //! A vCPU's life: waiting for a start-up IPI, running in an executor, and sleeping in HLT.
 
+mod alarm;
 mod doorbell;
 mod msr;
 mod platform;

@@ -11,6 +11,7 @@ use devices::perfmon::{Activity, Total};
 use engine::{Pending, Platform};
 use vpmu::GeneralProtection;
 
+use super::alarm::Alarm;
 use super::{Doorbell, Msrs};
 use crate::machine::{Board, ordered_host_tsc};
 
@@ -27,8 +28,8 @@ pub struct VcpuPlatform {
     /// What the APIC had pending when it was last locked. With this, a poll takes no lock.
     pending: Pending,
     timer_deadline: Option<u64>,
-    /// When the executor must give the vCPU back for a probe, by the machine's clock.
-    alarm: Option<u64>,
+    /// When the executor must give the vCPU back for a probe.
+    alarm: Option<Alarm>,
 }
 
 impl VcpuPlatform {
@@ -57,19 +58,17 @@ impl VcpuPlatform {
 
     /// When the APIC timer or the alarm needs a [`poll`](Platform::poll), by the machine's clock.
     pub fn timer_deadline(&self) -> Option<u64> {
-        self.timer_deadline.into_iter().chain(self.alarm).min()
+        self.timer_deadline.into_iter().chain(self.alarm.as_ref().map(Alarm::deadline)).min()
     }
 
-    /// Has every poll say "stop" once `delay` has passed.
-    pub(super) fn set_alarm(&mut self, delay: Option<Duration>) {
-        let clock = &self.board.clock;
-        let ticks = |delay: Duration| (delay.as_secs_f64() * 1e3 * f64::from(clock.khz())) as u64;
-        self.alarm = delay.map(|delay| clock.now().saturating_add(ticks(delay)));
+    /// Has every poll say "stop" once the alarm has rung.
+    pub(super) fn set_alarm(&mut self, alarm: Option<Alarm>) {
+        self.alarm = alarm;
     }
 
-    /// Cancels the alarm, and says whether its time had come.
+    /// Cancels the alarm, and says whether it had rung.
     pub(super) fn take_alarm(&mut self) -> bool {
-        self.alarm.take().is_some_and(|alarm| self.board.clock.now() >= alarm)
+        self.alarm.take().is_some_and(|alarm| alarm.has_rung())
     }
 
     /// How long until the APIC timer needs a [`poll`](Platform::poll).
@@ -118,7 +117,7 @@ impl Platform for VcpuPlatform {
         let stop = self.pending.stop
             || self.board.stopper.is_stopped()
             || self.doorbell().is_recalled()
-            || self.alarm.is_some_and(|alarm| self.board.clock.now() >= alarm);
+            || self.alarm.as_mut().is_some_and(Alarm::poll);
         Pending { stop, ..self.pending }
     }
 

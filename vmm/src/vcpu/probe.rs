@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use engine::{Cpu, Exit};
-use rustix::time::{ClockId, clock_gettime};
 
+use super::alarm::{Alarm, thread_time};
 use super::{Doorbell, VcpuPlatform};
 use crate::accel::Executor;
 use crate::stats::Stats;
@@ -114,7 +114,9 @@ impl Probes {
         let start = wait.map(|_| thread_time());
         let exit = match &mut self.phase {
             Phase::Waiting => {
-                platform.set_alarm(wait);
+                let clock = platform.board().clock;
+                let alarm = |(now, (delay, slack))| Alarm::new(clock, now, delay, slack);
+                platform.set_alarm(start.zip(wait).map(alarm));
                 executor.run(cpu, platform, stats)?
             }
             Phase::Skidding(left) => step(left, executor, cpu, platform, stats, |_| true),
@@ -147,13 +149,14 @@ impl Probes {
         Ok(exit)
     }
 
-    fn until_next_sample(&mut self) -> Option<Duration> {
+    /// The run time until a probe is due, and that probe's slack.
+    fn until_next_sample(&mut self) -> Option<(Duration, Duration)> {
         let waits = self.slots.iter_mut().filter_map(|slot| {
             let interval = slot.probe.interval();
             if std::mem::replace(&mut slot.interval, interval).is_none() {
                 slot.elapsed = Duration::ZERO;
             }
-            Some(interval?.saturating_sub(slot.elapsed))
+            Some((interval?.saturating_sub(slot.elapsed), interval? / SLACK))
         });
         waits.min()
     }
@@ -198,9 +201,4 @@ fn step(
         *left = left.saturating_sub(if retired == 0 { UNRETIRED_COST } else { retired });
     }
     exit
-}
-
-/// The CPU time of the calling thread.
-fn thread_time() -> Duration {
-    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
