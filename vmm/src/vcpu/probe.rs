@@ -178,7 +178,8 @@ impl Probes {
         self.phase = Phase::Waiting;
         for slot in &mut self.slots {
             if std::mem::take(&mut slot.wants_branches) {
-                slot.probe.branches(cpu, slot.elapsed);
+                // The run was the probe's own doing, so it is no part of the next interval.
+                slot.probe.branches(cpu, std::mem::take(&mut slot.elapsed));
             }
         }
     }
