@@ -12,9 +12,8 @@ use rustc_hash::FxHashMap;
 use vpmu::{BranchKind, Ring};
 
 use super::perf_data::{MISC_KERNEL, MISC_USER, Record};
-use crate::elf::Header;
 use crate::guest::page_of;
-use crate::images::{Frame, ImageId, Images};
+use crate::images::{Frame, Image, ImageId, Images};
 use crate::recording::Sink;
 use crate::sampler::Sample;
 
@@ -31,17 +30,20 @@ pub struct Mapping {
     /// What to add to a linked address to get the linear one.
     pub bias: u64,
     span: (u64, u64),
+    is_program: bool,
 }
 
 impl Mapping {
-    fn new(image: ImageId, header: &Header, bias: u64) -> Self {
-        let (first, last) = (header.code[0], header.code[header.code.len() - 1]);
-        Self { image, bias, span: (first.start.wrapping_add(bias), last.end.wrapping_add(bias)) }
+    fn new(id: ImageId, image: &Image, bias: u64) -> Self {
+        let code = &image.header.code;
+        let span = (code[0].start.wrapping_add(bias), code[code.len() - 1].end.wrapping_add(bias));
+        Self { image: id, bias, span, is_program: image.is_program }
     }
 
     fn contradicts(&self, other: &Self) -> bool {
         let overlaps = self.span.0 < other.span.1 && other.span.0 < self.span.1;
-        self != other && (self.image == other.image || overlaps)
+        self != other
+            && (self.image == other.image || overlaps || self.is_program && other.is_program)
     }
 }
 
@@ -108,8 +110,7 @@ impl Spool {
     fn user_mapping(&mut self, address: u64, frame: Frame) -> Option<Mapping> {
         let Frame::Known(id, linked) = self.images.settle(frame) else { return None };
         let image = self.images.get(id);
-        let mapping =
-            Mapping::new(id, &image.header, page_of(address).wrapping_sub(page_of(linked)));
+        let mapping = Mapping::new(id, &image, page_of(address).wrapping_sub(page_of(linked)));
         if image.kernel.is_some() {
             self.kernel = Some(mapping);
             return None;

@@ -78,3 +78,26 @@ fn a_vmlinux_is_matched_by_build_id_and_moved_by_the_kaslr_offset() {
     let profiler = guest.profiler(&[&other.path, &vmlinux.path]);
     assert_eq!(stack_at(&profiler, registers(root, rip)), "[kernel];far");
 }
+
+#[test]
+fn page_tables_that_pass_to_another_program_are_another_process() {
+    const PERF_RECORD_COMM: [u8; 6] = [3, 0, 0, 0, 0, 0];
+    let guest = Guest::new();
+    let programs = ["first", "second"].map(|name| Program::build(name, 0, &["-pie"]));
+    let (profiler, root) =
+        (guest.profiler(&[&programs[0].path, &programs[1].path]), guest.new_space());
+    let recording = profiler.record_branches(tempfile::tempfile().unwrap());
+    for (program, base) in programs.iter().zip([BASE, BASE + (1 << 30)]) {
+        let (near, file) = (program.address("near"), guest.store(&program.bytes));
+        [0, near].iter().for_each(|at| guest.map(root, base + at, file + at, USER_CODE));
+        let (mut sampler, registers) = (profiler.sampler(0), registers(root, base + near));
+        sampler.sample(&registers, Duration::ZERO, Duration::ZERO);
+        sampler.branches(&registers, &[], Duration::ZERO);
+    }
+    let mut file = Vec::new();
+    recording.finish().unwrap().write(&mut file).unwrap();
+    let names_a_process = |name: &[u8]| {
+        file.windows(24).any(|at| at.starts_with(&PERF_RECORD_COMM) && at[16..].starts_with(name))
+    };
+    assert!(names_a_process(b"first") && names_a_process(b"second"));
+}
