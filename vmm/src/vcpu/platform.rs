@@ -3,7 +3,7 @@
 //! Every executor goes through this, and nothing here knows which one is running.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use devices::apic::{Broadcast, InvalidAccess, LocalApic};
 use devices::guest_log;
@@ -66,9 +66,9 @@ impl VcpuPlatform {
         self.alarm = alarm;
     }
 
-    /// Cancels the alarm, and says whether it had rung.
-    pub(super) fn take_alarm(&mut self) -> bool {
-        self.alarm.take().is_some_and(|alarm| alarm.has_rung())
+    /// Cancels the alarm, and says when it rang, if it did.
+    pub(super) fn take_alarm(&mut self) -> Option<Instant> {
+        self.alarm.take()?.rang()
     }
 
     /// How long until the APIC timer needs a [`poll`](Platform::poll).

@@ -4,12 +4,12 @@
 //! is halted or its thread is preempted, so a probe never wakes an idle vCPU.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use engine::{Cpu, Exit};
 
-use super::alarm::{Alarm, thread_time};
+use super::alarm::{Alarm, PROMPT, thread_time};
 use super::{Doorbell, VcpuPlatform};
 use crate::accel::Executor;
 use crate::stats::Stats;
@@ -17,6 +17,9 @@ use crate::stats::Stats;
 /// The engine notices a deadline only between slices, and those end at system calls, interrupts
 /// and returns. Running on for a random count below this spreads samples over the code in between.
 const LONGEST_SKID: u64 = 8192;
+/// Asking for the CPU time often has a busy host preempt the thread, and the guest's timer interrupt
+/// is then the next thing to run. After such a gap the skid is this long, to get well clear of it.
+const SKID_AFTER_GAP: u64 = 1 << 20;
 /// A run of branches is cut short after this many instructions.
 const LONGEST_RUN: u64 = 16_384;
 /// What a step that retires nothing counts as, so that a guest which only faults is still sampled.
@@ -92,13 +95,15 @@ enum Phase {
 pub struct Probes {
     slots: Vec<Slot>,
     phase: Phase,
+    /// When the alarm rang for the skid that is about to begin.
+    rang: Option<Instant>,
 }
 
 impl Probes {
     pub fn new(probes: impl Iterator<Item = Box<dyn Probe>>) -> Self {
         let slot =
             |probe| Slot { probe, interval: None, elapsed: Duration::ZERO, wants_branches: false };
-        Self { slots: probes.map(slot).collect(), phase: Phase::Waiting }
+        Self { slots: probes.map(slot).collect(), phase: Phase::Waiting, rang: None }
     }
 
     /// As [`Executor::run`], but it also returns when a probe has been served.
@@ -119,19 +124,24 @@ impl Probes {
                 platform.set_alarm(start.zip(wait).map(alarm));
                 executor.run(cpu, platform, stats)?
             }
-            Phase::Skidding(left) => step(left, executor, cpu, platform, stats, |_| true),
+            Phase::Skidding(left) => {
+                if self.rang.is_some_and(|rang| rang.elapsed() > PROMPT) {
+                    *left = fastrand::u64(1..SKID_AFTER_GAP);
+                }
+                step(left, executor, cpu, platform, stats, |_| true)
+            }
             Phase::Tapping(left) => {
                 step(left, executor, cpu, platform, stats, |cpu| cpu.tap.is_open())
             }
         };
-        let has_rung = platform.take_alarm();
+        self.rang = platform.take_alarm();
         if let Some(start) = start {
             let ran = thread_time().saturating_sub(start);
             self.slots.iter_mut().for_each(|slot| slot.elapsed += ran);
         }
 
         match self.phase {
-            Phase::Waiting if has_rung && self.slots.iter().any(Slot::is_due) => {
+            Phase::Waiting if self.rang.is_some() && self.slots.iter().any(Slot::is_due) => {
                 match executor.native_interruption().filter(|_| exit == Exit::Stopped) {
                     Some(cost) => self.sample(cpu, cost),
                     None => self.phase = Phase::Skidding(fastrand::u64(1..LONGEST_SKID)),
