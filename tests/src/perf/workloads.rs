@@ -31,7 +31,8 @@ pub fn assert_true_branches(program: &Path, perf_data: &Path, depth: usize) {
 /// Builds `chains`, without frame pointers. `./chains TURNS` forks; each process descends its own
 /// chain of calls once, and then the two take turns of about 20,000 instructions.
 pub fn build_chains(scratch: &Scratch) -> PathBuf {
-    scratch.compile("chains.c", &["-O1", "-fomit-frame-pointer", "-fno-optimize-sibling-calls"])
+    let flags = ["-O1", "-fomit-frame-pointer", "-fno-optimize-sibling-calls", "-Wl,-z,now"];
+    scratch.compile("chains.c", &flags)
 }
 
 /// Asserts that in a `--call-graph lbr` recording of `chains`, every sample in either process's
