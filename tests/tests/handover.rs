@@ -1,0 +1,108 @@
+//! Linux on a vCPU that moves between a native executor and the engine. Each test is one boot.
+
+use perfvisor_tests::builtin::Stats;
+use perfvisor_tests::rig::{self, recorded, recording};
+use perfvisor_tests::{Kernel, Scratch, Series, Vm, need, perf, tool};
+
+const HAZARDS: [&str; 4] = ["read", "rdpmc", "gp", "debugger"];
+
+/// A guest's folder, with its programs and the script `guest.sh` in it.
+fn prepare(branch_rounds: u32, period: u32, hazards: &[&str]) -> Scratch {
+    let scratch = Scratch::new();
+    perf::build_branches(&scratch);
+    perf::build_chains(&scratch);
+    perf::build_counted_loop(&scratch);
+    scratch.compile("hazards.c", &["-O1"]);
+    let record = "perf record -N -B --no-bpf-event -e cycles:u";
+    let mut script = [
+        // Otherwise a slow PMI handler makes Linux lower the sample rate.
+        ("steady", "echo 0 > /proc/sys/kernel/perf_cpu_time_max_percent".to_owned()),
+        ("record", format!("{record} -c {period} -j any,u,save_type -o branches.data ./branches {branch_rounds}")),
+        ("chains", format!("taskset 1 {record} -c 20011 --call-graph lbr -o chains.data ./chains 50")),
+        ("exact", perf::count_loop_script(&perf::LOOP_EVENTS[..2])),
+        ("cycles", "perf stat -x, -e cycles ./branches 10".to_owned()),
+    ]
+    .map(|(name, step)| recording(name, &step))
+    .concat();
+    script.extend(hazards.iter().map(|name| recording(name, &format!("./hazards {name}"))));
+    scratch.write("guest.sh", script + &recording("dmesg", "dmesg"));
+    scratch
+}
+
+/// Checks what `guest.sh` and `--stats-json` left, and returns the kernel's PMU banner.
+#[track_caller]
+fn check(scratch: &Scratch, hazards: &[&str]) -> (String, Stats) {
+    let step = |name: &str| recorded(scratch.path(), name);
+    let log = step("dmesg").success().stdout().into_owned();
+    perf::assert_clean_log(&log);
+    for name in ["record", "chains"].iter().chain(hazards) {
+        step(name).success();
+    }
+    perf::assert_true_branches(&scratch.join("branches"), &scratch.join("branches.data"), 32);
+    perf::assert_true_call_chains(&scratch.join("chains"), &scratch.join("chains.data"));
+    perf::assert_exact_counts(&step("exact"), &perf::LOOP_EVENTS[..2]);
+    let cycles = perf::stat_count(&step("cycles").success().stderr(), "cycles");
+    assert!(cycles[0] > 100_000, "{cycles:?}");
+
+    // The checks above would also pass if the vCPU had never left the engine.
+    let stats = Stats::read(scratch.join("stats.json"));
+    println!("{}\n{stats}", perf::banner(&log));
+    assert!(stats.get("bursts") >= 100.0 && stats.get("stray_rdpmcs") >= 30.0, "{stats}");
+    assert!(stats.get("exits/general_protection") > stats.get("stray_rdpmcs"), "{stats}");
+    (perf::banner(&log).to_owned(), stats)
+}
+
+fn on_hardware_kvm(cpus: u32) {
+    let kernel = need!(Kernel::find(Series::V6_12));
+    let rounds = if rig::has_hardware_kvm() { 4000 } else { 400 };
+    let scratch = prepare(rounds, 200_003, &HAZARDS);
+    let vm = format!(
+        "$PERFVISOR --accel kvm --vpmu lbr --cpus {cpus} --kernel $KERNEL --console vm.console \
+         --cmdline 'quiet cryptomgr.notests' --stats-json stats.json -- sh guest.sh"
+    );
+    need!(rig::run_on_hardware_kvm(&scratch, &kernel, &recording("vm", &vm)));
+    recorded(scratch.path(), "vm").success();
+    let (banner, _) = check(&scratch, &HAZARDS);
+    assert!(
+        banner.contains("Architectural LBR, ") && banner.contains(" 32-deep LBR, "),
+        "{banner}"
+    );
+}
+
+#[test]
+fn kvm_with_1_vcpu() {
+    on_hardware_kvm(1);
+}
+
+#[test]
+fn kvm_with_2_vcpus() {
+    on_hardware_kvm(2);
+}
+
+/// An XSAVES or XRSTORS of the LBRs in a native stretch ends the run with status 125.
+fn with_the_stand_in(series: Series, cpus: &str) {
+    let (kernel, _) = (need!(Kernel::find(series)), need!(tool("perf")));
+    let hazards = [HAZARDS.as_slice(), &["snapshot"]].concat();
+    let scratch = prepare(300, 1_000_003, &hazards);
+    Vm::linux(&kernel)
+        .args(["--accel", "stand-in", "--vpmu", "lbr", "--cpus", cpus])
+        .args(["--stats-json", "stats.json"])
+        .dir(scratch.path())
+        .command(["sh", "guest.sh"])
+        .run()
+        .success();
+    let (banner, stats) = check(&scratch, &hazards);
+    assert!(banner.contains("XSAVE Architectural LBR, "), "{banner}");
+    assert!(stats.get("guest_xsaves") > stats.get("bursts"), "{stats}");
+    assert!(stats.get("guest_xrstors") >= 50.0, "{stats}");
+}
+
+#[test]
+fn stand_in_with_linux_6_12() {
+    with_the_stand_in(Series::V6_12, "1");
+}
+
+#[test]
+fn stand_in_with_linux_6_1() {
+    with_the_stand_in(Series::V6_1, "2");
+}
