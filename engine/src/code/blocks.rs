@@ -10,8 +10,9 @@ use crate::decode::Decoded;
 use crate::fault::Fault;
 use crate::memory::left_in_page;
 
-/// Decoded blocks are all dropped when they hold this many instructions.
-const DECODED_LIMIT: usize = 64 * 1024;
+/// The decoded instructions of all of a VM's vCPUs together, and the least that each gets.
+const DECODED_BUDGET: usize = 64 * 1024;
+const SMALLEST_SHARE: usize = 8 * 1024;
 const LONGEST_BLOCK: usize = 64;
 
 /// Instructions in one page, of which only the last can branch. An instruction that straddles
@@ -79,7 +80,8 @@ impl Blocks {
 
     #[cold]
     fn decode_block(&mut self, core: &mut Core, key: Key) -> Result<Block, Fault> {
-        if self.decoded.len() >= DECODED_LIMIT {
+        let used = self.decoded.len();
+        if used >= SMALLEST_SHARE && used >= DECODED_BUDGET / core.ram.watch.watchers() {
             self.drop_blocks();
         }
         let mut block = Block { first: self.decoded.len() as u32, count: 0, continued_in: None };

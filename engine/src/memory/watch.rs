@@ -10,7 +10,7 @@
 //! mail. Epochs tell the marking vCPU when that window has closed; until then it compares bytes.
 
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU64, fence};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::{PAGE_MASK, PAGE_SHIFT};
@@ -62,6 +62,7 @@ impl Watcher {
 pub(crate) struct CodeWatch {
     lines: Box<[AtomicU64]>,
     watchers: Mutex<Vec<Arc<Watcher>>>,
+    watcher_count: AtomicUsize,
     /// Counts the pages that have been marked.
     epoch: AtomicU64,
     unseen_writes: AtomicBool,
@@ -72,6 +73,7 @@ impl CodeWatch {
         Self {
             lines: (0..pages).map(|_| AtomicU64::new(0)).collect(),
             watchers: Mutex::default(),
+            watcher_count: AtomicUsize::new(0),
             epoch: AtomicU64::new(0),
             unseen_writes: AtomicBool::new(false),
         }
@@ -90,12 +92,13 @@ impl CodeWatch {
         let mut watchers = lock(&self.watchers);
         watchers.retain(|other| Arc::strong_count(other) > 1);
         watchers.push(watcher.clone());
+        self.watcher_count.store(watchers.len(), SeqCst);
         watcher
     }
 
     /// How many vCPUs there are.
     pub fn watchers(&self) -> usize {
-        lock(&self.watchers).len()
+        self.watcher_count.load(SeqCst)
     }
 
     pub fn expect_unseen_writes(&self) {

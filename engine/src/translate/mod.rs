@@ -38,9 +38,11 @@ pub(crate) const LONGEST_TRANSLATION: u8 = 64;
 /// More than the host code that any one translation needs.
 const LARGEST_CODE: usize = 48 * 1024;
 
-/// The host code of all of a VM's vCPUs together, and the least that each gets.
-const CODE_BUDGET: usize = 56 << 20;
-const SMALLEST_SHARE: usize = 4 << 20;
+/// In MiB: what a VM's vCPUs share, what each needs of that for its TLB and its other caches, and
+/// the least host code that each gets.
+const CODE_BUDGET: usize = 60;
+const OTHER_CACHES: usize = 4;
+const SMALLEST_SHARE: usize = 4;
 
 /// When the engine translates a block of guest code, and stops interpreting it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -130,8 +132,8 @@ impl Translator {
         if !runtime::host_is_suitable() {
             return None;
         }
-        let share = (CODE_BUDGET / cpu.ram.watch.watchers()).max(SMALLEST_SHARE);
-        let memory = CodeMemory::new(share.next_multiple_of(2 << 20)).ok()?;
+        let share = (CODE_BUDGET / cpu.ram.watch.watchers()).saturating_sub(OTHER_CACHES);
+        let memory = CodeMemory::new(share.max(SMALLEST_SHARE) << 20).ok()?;
         runtime::install(cpu.tlb.tables());
 
         Some(Self {

@@ -102,7 +102,9 @@ pub fn growth(bench: &mut Bench) -> Result<(), Missing> {
 pub fn memory(bench: &mut Bench) -> Result<(), Missing> {
     let workshop = Workshop::new(Kernel::find(Series::V6_12)?)?;
     println!("\nmemory: the VMM's own, beyond guest RAM, at its highest");
-    let script = "for n in 1 2 3 4; do /usr/bin/gcc -O2 -S -o $n.s large.i & done; wait";
+    // Every cache is full well before the time is up.
+    let script =
+        "for n in 1 2 3 4; do /usr/bin/timeout 25 /usr/bin/gcc -O2 -S -o $n.s large.i & done; wait";
     for job in [GCC, Job { name: "four of those", script, cpus: 4 }] {
         let what = format!("MiB for {} under perf record -b, {} vCPUs", job.name, job.cpus);
         bench.expect(&what, measure(&workshop, &job).1, ..=MEMORY_LIMIT);
