@@ -8,11 +8,11 @@ use perfvisor_tests::builtin::Measured;
 use perfvisor_tests::fleet::{Answer, Folded, connect, send_get};
 use perfvisor_tests::{Kernel, Missing, Scratch, Series, Vm, kvm};
 
-use crate::paired::{Bench, Spread};
+use crate::paired::{Bench, Spread, side_by_side};
 
 /// About a second.
 const ROUNDS: u64 = 180_000;
-const PAIRS_PER_ROUND: usize = 4;
+const PAIRS_PER_ROUND: usize = 2;
 /// The usual length of a profile, as scrapers ask for it.
 const USUAL_RUN: Duration = Duration::from_secs(10);
 
@@ -30,13 +30,13 @@ pub fn overhead(bench: &mut Bench) -> Result<(), Missing> {
     for (what, ours) in [("stacks", &*stacks), ("stacks and branches", &branches)] {
         println!("\nfleet: {what} at 99 Hz under KVM, against no profile");
         let (our_fixed, peer_fixed) = (fixed(ours), fixed("--accel kvm"));
+        let peer = || cpu_time("--accel kvm", ROUNDS) - peer_fixed;
         let pairs: Vec<_> = (0..bench.rounds() * PAIRS_PER_ROUND)
-            .map(|pair| {
-                let peer = || cpu_time("--accel kvm", ROUNDS) - peer_fixed;
-                let first = (pair % 2 == 0).then(peer);
-                let seconds = cpu_time(ours, ROUNDS) - our_fixed;
+            .map(|_| {
+                let (seconds, peer_seconds) =
+                    side_by_side(|| cpu_time(ours, ROUNDS) - our_fixed, peer);
                 let covered = Folded::read(&folded).seconds(|_| true) / seconds;
-                (seconds / first.unwrap_or_else(peer), covered)
+                (seconds / peer_seconds, covered)
             })
             .collect();
         let ratio = Spread::of(pairs.iter().map(|pair| pair.0));
@@ -51,8 +51,9 @@ pub fn overhead(bench: &mut Bench) -> Result<(), Missing> {
         // A sample's cost stands clear of the noise only at a high rate.
         let fast = format!("{ours} --profile-hz 5000");
         let microseconds = Spread::of((0..bench.rounds()).map(|_| {
-            let extra =
-                cpu_time(&fast, ROUNDS) - our_fixed - cpu_time("--accel kvm", ROUNDS) + peer_fixed;
+            let (seconds, peer_seconds) =
+                side_by_side(|| cpu_time(&fast, ROUNDS) - our_fixed, peer);
+            let extra = seconds - peer_seconds;
             1e6 * extra / (5000.0 * Folded::read(&folded).seconds(|_| true))
         }));
         println!("  {:<32} {microseconds} µs", "one sample, at 5 kHz");

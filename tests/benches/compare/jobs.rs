@@ -21,15 +21,15 @@ const fn job(name: &'static str, script: &'static str) -> Job {
     Job { name, script, cpus: 1 }
 }
 
-pub const BZIP2: Job = job("bzip2", "busybox bzip2 -c numbers");
+pub const BZIP2: Job = job("bzip2", "/bin/busybox bzip2 -c numbers");
 pub const GCC: Job = job("gcc -O2", "/usr/bin/gcc -O2 -S -o - large.i");
 
 pub const JOBS: [Job; 11] = [
     BZIP2,
-    job("gzip -9", "busybox gzip -9 < numbers"),
-    job("sort -r", "busybox sort -r numbers"),
-    job("sha256sum x10", "for n in 0 1 2 3 4 5 6 7 8 9; do busybox sha256sum numbers; done"),
-    job("awk", "busybox awk '{ sum += $1 % 7 } END { print sum }' numbers"),
+    job("gzip -9", "/bin/busybox gzip -9 < numbers"),
+    job("sort -r", "/bin/busybox sort -r numbers"),
+    job("sha256sum x10", "for n in 0 1 2 3 4 5 6 7 8 9; do /bin/busybox sha256sum numbers; done"),
+    job("awk", "/bin/busybox awk '{ sum += $1 % 7 } END { print sum }' numbers"),
     job("1,000 execs", "n=0; while [ $n -lt 1000 ]; do /bin/busybox true; n=$((n + 1)); done"),
     GCC,
     job("sqlite3", "/usr/bin/sqlite3 < queries.sql"),

@@ -1,16 +1,15 @@
 //! What sampling costs a ring-3 workload on this host's KVM, against the same with no PMU.
 //!
-//! The differences are a few percent, so each figure comes from several pairs of runs. They are
-//! compared by the CPU time of the whole process, less that of a run that does no work.
+//! The differences are a few percent, so each figure comes from pairs of runs that share a CPU.
+//! They are compared by the CPU time of the whole process, less that of a run that does no work.
 
 use perfvisor_tests::builtin::{Measured, Overlap};
 use perfvisor_tests::{Missing, kvm};
 
-use crate::paired::{Bench, Spread};
+use crate::paired::{Bench, Spread, side_by_side};
 
 /// About two seconds: long enough that the engine's first sight of the code is a small part.
 const ROUNDS: u64 = 400_000;
-const PAIRS_PER_ROUND: usize = 2;
 
 struct Setup {
     arguments: String,
@@ -36,7 +35,7 @@ impl Setup {
 
 struct Cost {
     ratio: Spread,
-    delivered: Spread,
+    delivered: f64,
     microseconds_per_sample: Spread,
     microseconds_per_switch: Spread,
 }
@@ -44,25 +43,28 @@ struct Cost {
 fn cost(bench: &Bench, title: &str, vpmu: &str, hz: u32, rounds: u64) -> Cost {
     println!("\nkvm: {title}, against --vpmu off");
     let (ours, peer) = (Setup::new(vpmu, hz), Setup::new("off", 0));
-    let pairs: Vec<_> = (0..bench.rounds() * PAIRS_PER_ROUND)
-        .map(|pair| {
-            let first = (pair % 2 == 0).then(|| peer.run(rounds));
-            let (seconds, measured) = ours.run(rounds);
-            let (peer_seconds, baseline) = first.unwrap_or_else(|| peer.run(rounds));
+    let pairs: Vec<_> = (0..bench.rounds())
+        .map(|_| {
+            let ((seconds, measured), (peer_seconds, baseline)) =
+                side_by_side(|| ours.run(rounds), || peer.run(rounds));
             assert_eq!(measured.value("result"), baseline.value("result"));
             assert!(hz == 0 || measured.value("median_depth") == 32);
             let (samples, stats) = (measured.value("samples") as f64, measured.stats);
+            let each = (seconds - peer_seconds) / samples;
+            // The guest's clock runs on while its neighbour has the CPU, so it takes more samples than
+            // its own time calls for. The ratio is for exactly `hz` in each second of that time.
             [
-                seconds / peer_seconds,
-                samples / (seconds * f64::from(hz)),
-                1e6 * (seconds - peer_seconds) / samples,
+                if hz == 0 { seconds / peer_seconds } else { 1.0 / (1.0 - each * f64::from(hz)) },
+                1e6 * each,
                 1e6 * stats.get("switch_seconds") / stats.get("vcpu_switches"),
             ]
         })
         .collect();
-    let [ratio, delivered, microseconds_per_sample, microseconds_per_switch] =
+    let [ratio, microseconds_per_sample, microseconds_per_switch] =
         std::array::from_fn(|column| Spread::of(pairs.iter().map(|pair| pair[column])));
     println!("  {:<32} {ratio} over {} pairs", "ratio of CPU times", pairs.len());
+    let (seconds, alone) = ours.run(rounds);
+    let delivered = alone.value("samples") as f64 / (seconds * f64::from(hz));
     Cost { ratio, delivered, microseconds_per_sample, microseconds_per_switch }
 }
 
@@ -73,7 +75,7 @@ pub fn overhead(bench: &mut Bench) -> Result<(), Missing> {
     for (hz, limit) in [(99, 1.02), (1000, 1.10)] {
         let found = cost(bench, &format!("32-deep sampling at {hz} Hz"), "lbr", hz, ROUNDS);
         bench.expect("ratio", found.ratio.median, ..=limit);
-        bench.expect("share of samples delivered", found.delivered.median, 0.9..);
+        bench.expect("share of samples delivered", found.delivered, 0.9..);
     }
     Ok(())
 }

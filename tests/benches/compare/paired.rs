@@ -5,7 +5,10 @@
 
 use std::fmt;
 use std::ops::{Bound, RangeBounds};
+use std::thread;
 use std::time::Duration;
+
+use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 
 /// The median and the extremes of some measurements.
 #[derive(Clone, Copy)]
@@ -95,9 +98,33 @@ impl Bench {
     }
 }
 
+/// Runs both at once on one CPU, for a comparison of their CPU times.
+///
+/// A shared host's speed drifts by a tenth from one second to the next, which would drown a cost of
+/// one percent. Processes that take turns every few milliseconds meet the same drift.
+pub fn side_by_side<A: Send, B: Send>(
+    first: impl FnOnce() -> A + Send,
+    second: impl FnOnce() -> B + Send,
+) -> (A, B) {
+    let mut cpus = CpuSet::new();
+    cpus.set(sched_getcpu());
+    let pin = || sched_setaffinity(None, &cpus).expect("this CPU is allowed");
+    thread::scope(|scope| {
+        let first = scope.spawn(|| {
+            pin();
+            first()
+        });
+        let second = scope.spawn(|| {
+            pin();
+            second()
+        });
+        (first.join().expect("the run succeeds"), second.join().expect("the run succeeds"))
+    })
+}
+
 fn hardware() -> String {
     let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let model = cpuinfo.lines().find_map(|line| line.strip_prefix("model name\t: "));
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let cores = thread::available_parallelism().map_or(1, usize::from);
     format!("{}, {cores} CPUs", model.unwrap_or("an unknown CPU"))
 }
