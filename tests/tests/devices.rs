@@ -176,7 +176,7 @@ fn the_host_can_forbid_basic_sampling() {
 
 /// The driver here is built from `guest-tools`, as for a guest of the user's own.
 #[test]
-fn both_devices_work_under_kvm() {
+fn the_devices_work_under_kvm() {
     let kernel = need!(Kernel::find(Series::V6_12));
     let make = need!(tool("make"));
     let guest = Guest::new();
@@ -189,11 +189,14 @@ fn both_devices_work_under_kvm() {
     // The rig sends the whole folder back through a serial port.
     fs::remove_dir_all(guest.scratch.join("tools")).unwrap();
 
-    let steps = [("perfmon", "./perfmon all"), ("stat", STAT), ("record", RECORD)];
+    let shader = workspace_root().join("examples/gpu/reduce.wgsl");
+    fs::copy(shader, guest.scratch.join("reduce.wgsl")).unwrap();
+    let gpu = "vprof gpu run reduce.wgsl; vprof gpu record reduce.wgsl --interval 256";
+    let steps = [("perfmon", "./perfmon all"), ("stat", STAT), ("record", RECORD), ("gpu", gpu)];
     guest.scratch.write("steps", steps.map(|(name, script)| rig::recording(name, script)).concat());
     let vm = format!(
         "$PERFVISOR --accel kvm --kernel $KERNEL --modules . --cmdline cryptomgr.notests {} \
-         -- sh steps",
+         --device gpu-profiler -- sh steps",
         DEVICES.join(" ")
     );
     need!(rig::run_on_hardware_kvm(&guest.scratch, &kernel, &rig::recording("vm", &vm)));
@@ -202,6 +205,8 @@ fn both_devices_work_under_kvm() {
     step("vm").success();
     step("perfmon").success();
     step("record").success();
+    let sum = format!("total: {}\n", (0..50_000).sum::<u32>());
+    step("gpu").success().stdout_has(&sum).stdout_has("hottest first");
     // The rig is slow, and the host can read the guest's file as well.
     let mut report = Command::new("sh");
     assert_profile(&host(report.args(["-c", REPORT]).current_dir(guest.scratch.path())));
