@@ -167,11 +167,13 @@ impl Workshop {
             let programs = "/usr/bin/gcc $(gcc -print-prog-name=cc1) /usr/bin/sqlite3 /usr/bin/python3 /usr/bin/xz";
             let python = "$(/usr/bin/python3 -I -S -c 'import os, encodings; print(os.__file__, *encodings.__path__)')";
             self.on_host(&format!(
-                "mkdir root; /bin/cp -rL --parents {programs} {python} $PWD/input \
+                "mkdir -p root/dev; /bin/cp -rL --parents {programs} {python} $PWD/input \
                  $(ldd {programs} | grep -o '/[^ ]*\\.so[^ ]*' | sort -u) root"
             ));
         }
-        let script = self.script(jobs, "/work", |_| String::new(), "");
+        // Python wants /dev/urandom.
+        let devices = "busybox mount -t devtmpfs none /dev\n".to_owned();
+        let script = devices + &self.script(jobs, "/work", |_| String::new(), "");
         let output = qemu::Guest::new(&self.kernel, &root, &script)?.run(cpus);
         Ok(timings(&output.stdout(), jobs.len()))
     }
