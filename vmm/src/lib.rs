@@ -1,4 +1,6 @@
 //! Perfvisor: a VMM whose guests get an Intel PMU with Architectural LBR on any x86-64 Linux host.
+//!
+//! This is a library only so that fuzz targets can link it. It is no API: keep its modules private.
 
 mod accel;
 mod api;
@@ -28,7 +30,8 @@ use anyhow::Result;
 use crate::cli::{Cli, Tool};
 use crate::ending::Ending;
 
-fn main() -> ExitCode {
+/// The whole program.
+pub fn main() -> ExitCode {
     let cli = Cli::parse_or_exit();
     diagnostics::install(cli.verbose);
     run(cli).unwrap_or_else(Ending::Failure).conclude()

@@ -1,0 +1,5 @@
+//! The `perfvisor` binary.
+
+fn main() -> std::process::ExitCode {
+    perfvisor::main()
+}
