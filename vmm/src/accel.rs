@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail, ensure};
 use cpuid::{CpuidTable, Features};
 use devices::GuestRam;
-use engine::{Cpu, Exit};
+use engine::{Cpu, Exit, RdpmcTrap};
 
 use crate::boot::{Format, Kernel};
 use crate::config::{Accel, MachineConfig};
@@ -59,6 +59,12 @@ pub trait Executor {
         });
         stats.engine_ticks += host_tsc().saturating_sub(start);
         if has_run { Exit::Budget } else { exit }
+    }
+
+    /// Brings all of the vCPU's state into `cpu` for a pause, in which it may be read, changed or
+    /// run by the engine. Hands over the trap that the executor has planted in guest RAM, if any.
+    fn rest(&mut self, _cpu: &mut Cpu) -> Result<Option<RdpmcTrap>> {
+        Ok(None)
     }
 
     /// If the last run ended in native execution: what it cost to stop that and will to resume it.

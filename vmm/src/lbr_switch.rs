@@ -17,7 +17,7 @@ pub struct SavedLbrs {
 }
 
 impl SavedLbrs {
-    /// The state of a vCPU that has not run yet.
+    /// The state of a vCPU that has its own stack: it has not run yet, or it was paused.
     pub fn new(pmu: &mut Vpmu) -> Self {
         Self { image: LbrImage::new(pmu.lbr_mut()), initial: initial_depth(pmu.lbr()) }
     }
@@ -39,6 +39,11 @@ impl SavedLbrs {
             self.initial = initial_depth(live);
             counts.host_xsaves += 1;
         }
+    }
+
+    /// Puts the state in the stack that `pmu` has while it is switched out, for a pause.
+    pub fn restore_into(self, pmu: &mut Vpmu) {
+        self.image.restore(pmu.lbr_mut()).expect("the image is of this model");
     }
 
     /// Whether there is nothing to move either way.

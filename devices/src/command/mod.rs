@@ -166,6 +166,18 @@ impl<D: CommandSet> PciDevice for CommandPci<D> {
         &mut self.config
     }
 
+    fn pause(&mut self) {}
+
+    fn resume(&mut self) {}
+
+    fn save(&mut self) -> std::result::Result<snapshot::Section, snapshot::StateError> {
+        Err(snapshot::StateError::new("a profiler device cannot be saved"))
+    }
+
+    fn restore(&mut self, _: &snapshot::Section) -> std::result::Result<(), snapshot::StateError> {
+        Err(snapshot::StateError::new("a profiler device cannot be restored"))
+    }
+
     /// Both registers are write-only.
     fn read_bar(&mut self, _bar: usize, _offset: u64, _data: &mut [u8]) {}
 

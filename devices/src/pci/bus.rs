@@ -4,6 +4,9 @@ use std::ops::{Range, RangeInclusive};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
+use snapshot::{Section, Sections, StateError, require};
+
+use super::state::{BusState, HostBridgeState};
 use super::{ConfigSpace, Identity, PciDevice, SharedPciDevice};
 use crate::{access, lock};
 
@@ -138,6 +141,44 @@ impl PciBus {
         true
     }
 
+    /// Pauses every device.
+    pub fn pause(&self) {
+        self.slots.iter().for_each(|device| lock(device).pause());
+    }
+
+    /// Resumes every device.
+    pub fn resume(&self) {
+        self.slots.iter().for_each(|device| lock(device).resume());
+    }
+
+    /// The paused bus's section, and then one for each slot.
+    pub fn save(&self) -> Result<Vec<Section>, StateError> {
+        let bus = Section::new(&BusState {
+            config_address: self.config_address.load(Ordering::Relaxed),
+            slots: self.slots.iter().map(|device| lock(device).config().save()).collect(),
+        });
+        std::iter::once(Ok(bus)).chain(self.slots.iter().map(|slot| lock(slot).save())).collect()
+    }
+
+    /// Takes what [`save`](Self::save) gave, on a paused bus with the same devices.
+    pub fn restore(&self, sections: &mut Sections) -> Result<(), StateError> {
+        let state: BusState = sections.decode()?;
+        let (saved, plugged) = (state.slots.len(), self.slots.len());
+        require(
+            saved == plugged,
+            format_args!("its guest has {saved} PCI devices, and this machine has {plugged}"),
+        )?;
+        self.config_address.store(state.config_address, Ordering::Relaxed);
+        for (slot, (device, config)) in self.slots.iter().zip(&state.slots).enumerate() {
+            let in_slot = |error| StateError::new(format_args!("in PCI slot {slot}, {error}"));
+            let mut device = lock(device);
+            device.config_mut().restore(config).map_err(in_slot)?;
+            self.update_decoding(slot, device.config());
+            sections.take("device").and_then(|own| device.restore(&own)).map_err(in_slot)?;
+        }
+        Ok(())
+    }
+
     /// The register that CONFIG_ADDRESS and a CONFIG_DATA `port` select, as an ECAM offset.
     fn selected_ecam_offset(&self, port: u16) -> Option<u64> {
         let byte = port.checked_sub(CONFIG_DATA)?;
@@ -195,4 +236,17 @@ impl PciDevice for HostBridge {
     fn read_bar(&mut self, _bar: usize, _offset: u64, _data: &mut [u8]) {}
 
     fn write_bar(&mut self, _bar: usize, _offset: u64, _data: &[u8]) {}
+
+    // It has no thread, and no state but its configuration space.
+    fn pause(&mut self) {}
+
+    fn resume(&mut self) {}
+
+    fn save(&mut self) -> Result<Section, StateError> {
+        Ok(Section::new(&HostBridgeState {}))
+    }
+
+    fn restore(&mut self, section: &Section) -> Result<(), StateError> {
+        section.decode().map(|HostBridgeState {}| ())
+    }
 }

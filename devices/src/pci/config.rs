@@ -3,7 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use snapshot::{Bytes, StateError, require};
+
 use super::Msix;
+use super::state::ConfigState;
 use crate::{MsiSink, access};
 
 const SIZE: usize = 256;
@@ -144,6 +147,23 @@ impl ConfigSpace {
         if let Some(msix) = &self.msix {
             msix.vectors.set_control(self.word(msix.message_control));
         }
+    }
+
+    pub(super) fn save(&self) -> ConfigState {
+        let msix = self.msix.as_ref().map(|msix| msix.vectors.save());
+        ConfigState { registers: Bytes::from(self.bytes), msix }
+    }
+
+    /// Writes the registers as the guest would. The read-only ones must then match as well.
+    pub(super) fn restore(&mut self, state: &ConfigState) -> Result<(), StateError> {
+        const OTHER_DEVICE: &str = "the guest had another device";
+        match (&self.msix, &state.msix) {
+            (Some(msix), Some(saved)) => msix.vectors.restore(saved)?,
+            (None, None) => {}
+            _ => return Err(StateError::new(OTHER_DEVICE)),
+        }
+        self.write(0, &state.registers);
+        require(self.bytes[..] == state.registers[..], OTHER_DEVICE)
     }
 
     /// The number and size of each BAR.

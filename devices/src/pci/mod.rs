@@ -7,10 +7,13 @@
 mod bus;
 mod config;
 mod msix;
+mod state;
 #[cfg(test)]
 mod tests;
 
 use std::sync::{Arc, Mutex};
+
+use snapshot::{Section, StateError};
 
 pub use bus::{CONFIG_PORTS, ECAM_SIZE, PciBus, PciError};
 pub use config::{ConfigSpace, Identity};
@@ -32,6 +35,27 @@ pub trait PciDevice: Send {
 
     /// Serves a write to a BAR made by [`ConfigSpace::add_bar`].
     fn write_bar(&mut self, bar: usize, offset: u64, data: &[u8]);
+
+    /// Stops the device's own threads. From its return until [`resume`](Self::resume), the device
+    /// writes no guest memory, sends no interrupt and changes none of its state by itself.
+    ///
+    /// No vCPU runs meanwhile, except for a debugger's single steps, whose BAR accesses must not
+    /// wait for the pause to end.
+    fn pause(&mut self);
+
+    /// Ends a pause, and takes up whatever work is waiting.
+    fn resume(&mut self);
+
+    /// The paused device's state, or why it cannot be saved. The device can go on either way.
+    ///
+    /// The bus saves the configuration space and the MSI-X table.
+    fn save(&mut self) -> Result<Section, StateError>;
+
+    /// Gives a new, paused device the state that one like it saved. RAM, the configuration space
+    /// and the MSI-X table are in place by then.
+    ///
+    /// `section` comes from a file, and is trusted no more than the guest is.
+    fn restore(&mut self, section: &Section) -> Result<(), StateError>;
 }
 
 /// A device as the bus holds it. The device's own threads may hold it too.

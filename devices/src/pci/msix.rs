@@ -2,6 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
+use snapshot::{Bytes, StateError, require};
+
+use super::state::MsixState;
 use crate::{Msi, MsiSink, access, lock};
 
 const MAX_VECTORS: u16 = 2048;
@@ -81,6 +84,25 @@ impl Msix {
         for vector in 0..self.count {
             state.send_if_due(vector.into(), &*self.sink);
         }
+    }
+
+    pub(super) fn save(&self) -> MsixState {
+        let state = lock(&self.state);
+        let [table, pending_bits] = [&state.table, &state.pending_bits].map(Vec::clone);
+        MsixState { table: Bytes::from(table), pending_bits: Bytes::from(pending_bits) }
+    }
+
+    /// Message Control is restored with the configuration space.
+    pub(super) fn restore(&self, saved: &MsixState) -> Result<(), StateError> {
+        let mut state = lock(&self.state);
+        require(
+            (saved.table.len(), saved.pending_bits.len())
+                == (state.table.len(), state.pending_bits.len()),
+            "the guest had a device with another number of MSI-X vectors",
+        )?;
+        state.table.copy_from_slice(&saved.table);
+        state.pending_bits.copy_from_slice(&saved.pending_bits);
+        Ok(())
     }
 
     pub(super) fn read_bar(&self, offset: u64, data: &mut [u8]) {

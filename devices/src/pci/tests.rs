@@ -23,6 +23,19 @@ impl PciDevice for Scratch {
         &mut self.config
     }
 
+    fn pause(&mut self) {}
+
+    fn resume(&mut self) {}
+
+    fn save(&mut self) -> Result<Section, StateError> {
+        Ok(Section::from_parts("scratch", 1, self.memory.clone()))
+    }
+
+    fn restore(&mut self, section: &Section) -> Result<(), StateError> {
+        self.memory = section.body().to_vec();
+        Ok(())
+    }
+
     fn read_bar(&mut self, _bar: usize, offset: u64, data: &mut [u8]) {
         data.copy_from_slice(&self.memory[offset as usize..][..data.len()]);
     }

@@ -224,6 +224,18 @@ impl PciDevice for VirtioPci {
         &mut self.config
     }
 
+    fn pause(&mut self) {}
+
+    fn resume(&mut self) {}
+
+    fn save(&mut self) -> std::result::Result<snapshot::Section, snapshot::StateError> {
+        Err(snapshot::StateError::new("a virtio device cannot be saved"))
+    }
+
+    fn restore(&mut self, _: &snapshot::Section) -> std::result::Result<(), snapshot::StateError> {
+        Err(snapshot::StateError::new("a virtio device cannot be restored"))
+    }
+
     // The ISR stays zero: it serves INTx, which this transport lacks.
     fn read_bar(&mut self, _bar: usize, offset: u64, data: &mut [u8]) {
         match (offset / PAGE_SIZE, offset % PAGE_SIZE) {

@@ -286,6 +286,14 @@ impl Executor for Handover {
         exit.unwrap_or(Exit::Budget)
     }
 
+    fn rest(&mut self, cpu: &mut Cpu) -> Result<Option<RdpmcTrap>> {
+        if std::mem::take(&mut self.engine_is_stale) {
+            cpu.flush_tlb();
+            cpu.distrust_code();
+        }
+        Ok(self.rdpmc_trap.take())
+    }
+
     fn native_interruption(&self) -> Option<Duration> {
         let switch = self.last_switch as f64 / self.ticks_per_second as f64;
         self.engine_is_stale.then(|| self.round_trip + Duration::from_secs_f64(switch))

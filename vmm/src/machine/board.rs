@@ -15,7 +15,7 @@ use devices::traffic::{Flow, Traffic};
 use devices::{GuestRam, guest_log, lock};
 
 use super::layout::{IO_APIC, PCI_ECAM};
-use super::{Clock, HaltWatch, Stopper};
+use super::{Clock, HaltWatch, Pauser, Stopper};
 use crate::boot::PanicSignal;
 use crate::ending::Ending;
 use crate::vcpu::Doorbell;
@@ -30,6 +30,7 @@ pub struct Board {
     pub ram: GuestRam,
     pub clock: Clock,
     pub stopper: Stopper,
+    pub pauser: Pauser,
     pub doorbells: Arc<[Doorbell]>,
     pub halts: HaltWatch,
     pub activity: Arc<[Activity]>,
@@ -44,6 +45,11 @@ pub struct Board {
 }
 
 impl Board {
+    /// Whether the vCPUs should go on: the machine has neither stopped nor been asked to pause.
+    pub fn is_running(&self) -> bool {
+        !self.stopper.is_stopped() && !self.pauser.is_requested()
+    }
+
     pub fn read_port(&self, port: u16, data: &mut [u8]) {
         self.traffic.add(Flow::PortReads, 1);
         data.fill(OPEN_BUS);

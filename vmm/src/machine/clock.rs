@@ -2,6 +2,7 @@
 #![allow(unsafe_code, reason = "RDTSC and LFENCE are unsafe intrinsics")]
 
 use std::arch::x86_64::{_mm_lfence, _rdtsc};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -9,26 +10,36 @@ use std::time::{Duration, Instant};
 const CALIBRATION_TIME: Duration = Duration::from_millis(10);
 
 /// The TSC that every vCPU reads, under either executor, and that runs the APIC timers.
+///
+/// Copies share the time.
 #[derive(Clone, Copy, Debug)]
 pub struct Clock {
-    offset: u64,
+    /// A process makes one clock, which lives as long as it does. `None` follows the host's TSC.
+    offset: Option<&'static AtomicU64>,
     khz: u32,
 }
 
 impl Clock {
     /// The counter now. The read may run ahead of the instructions before it.
     pub fn now(&self) -> u64 {
-        host_tsc().wrapping_add(self.offset)
+        host_tsc().wrapping_add(self.offset())
     }
 
-    /// What to add to the host's TSC to get this one.
+    /// What to add to the host's TSC to get this one. It changes only while the vCPUs are parked.
     pub fn offset(&self) -> u64 {
-        self.offset
+        self.offset.map_or(0, |offset| offset.load(Ordering::Relaxed))
     }
 
-    /// A clock that reads as the host's own TSC does.
+    /// Has the counter go on from `time`, unless it is the host's own.
+    pub(super) fn set(&self, time: u64) {
+        if let Some(offset) = self.offset {
+            offset.store(time.wrapping_sub(ordered_host_tsc()), Ordering::Relaxed);
+        }
+    }
+
+    /// A clock that reads as the host's own TSC does, and so cannot be stopped.
     pub fn without_offset(self) -> Self {
-        Self { offset: 0, ..self }
+        Self { offset: None, ..self }
     }
 
     /// The counter's rate.
@@ -61,7 +72,7 @@ impl Calibration {
         let ticks = u128::from(end.tsc.wrapping_sub(self.start.tsc));
         let khz = ticks * 1_000_000 / (end.time - self.start.time).as_nanos();
         // It starts a millisecond in, so that a host core whose TSC lags does not read below zero.
-        let offset = (khz as u64).wrapping_sub(end.tsc);
+        let offset = Some(&*Box::leak(Box::new((khz as u64).wrapping_sub(end.tsc).into())));
         Clock { offset, khz: khz.try_into().unwrap_or(u32::MAX) }
     }
 }

@@ -5,6 +5,8 @@ mod clock;
 mod event_loop;
 mod halt_watch;
 pub mod layout;
+#[allow(dead_code)]
+mod pause;
 mod stop;
 
 use std::io::{self, Write};
@@ -29,6 +31,8 @@ use vpmu::Vpmu;
 
 pub use board::Board;
 pub use clock::{Calibration, Clock, host_tsc, ordered_host_tsc};
+#[allow(unused_imports)]
+pub use pause::{Hold, PauseError, Pauser, Still};
 pub use stop::Stopper;
 
 use self::event_loop::{EventLoop, SignalHandler};
@@ -104,6 +108,7 @@ impl Machine {
             ram,
             clock,
             stopper: Stopper::new().context("cannot create an eventfd")?,
+            pauser: Pauser::new(doorbells.clone()),
             doorbells,
             halts: HaltWatch::new(config.cpus),
             activity: (0..config.cpus).map(|_| Activity::default()).collect(),
@@ -176,6 +181,12 @@ impl Machine {
         self.board.stopper.clone()
     }
 
+    /// A handle with which any thread can pause the machine.
+    #[allow(dead_code)]
+    pub fn pauser(&self) -> Pauser {
+        self.board.pauser.clone()
+    }
+
     /// Plugs `device` into the next PCI slot, and returns the slot's number.
     pub fn add_pci_device(&mut self, device: SharedPciDevice) -> Result<u8> {
         Ok(self.board.pci.add(device)?)
@@ -236,6 +247,7 @@ impl Machine {
         let ending = events.wait_for_ending(signal_handler, || board.halts.look())?;
 
         board.doorbells.iter().for_each(Doorbell::ring);
+        board.pauser.end();
         spool.close();
         let is_done = || writer.is_finished() && threads.iter().all(JoinHandle::is_finished);
         let ending = events.wind_down(ending, is_done)?;

@@ -6,6 +6,7 @@ mod msr;
 mod platform;
 mod pool;
 mod probe;
+mod rest;
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -16,7 +17,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use cpuid::CpuidTable;
 use devices::guest_log;
 use engine::bits::{gpr, rflags};
-use engine::{Cpu, CpuState, Exit, Platform};
+use engine::{Cpu, CpuState, Exit, Platform, RdpmcTrap};
 
 pub use doorbell::Doorbell;
 pub use msr::Msrs;
@@ -39,6 +40,9 @@ pub struct Vcpu {
     awaits_startup: bool,
     probes: Probes,
     stats: Stats,
+    /// The executor's trap at the last pause, and the guest's time at which to let it go.
+    rdpmc_trap: Option<RdpmcTrap>,
+    trap_until: u64,
 }
 
 impl Vcpu {
@@ -55,34 +59,52 @@ impl Vcpu {
             cpu.state = entry;
             cpu.flush_tlb();
         }
-        Self { cpu, cpuid, platform, awaits_startup, probes, stats: Stats::default() }
+        Self {
+            cpu,
+            cpuid,
+            platform,
+            awaits_startup,
+            probes,
+            stats: Stats::default(),
+            rdpmc_trap: None,
+            trap_until: 0,
+        }
     }
 
     /// Runs the vCPU on a thread of its own until the machine stops.
     pub fn spawn(mut self, accelerator: Arc<Accelerator>) -> Result<JoinHandle<Stats>> {
         spawn_thread(format!("vcpu{}", self.platform.index()), move || {
-            if let Err(error) = self.run(&accelerator) {
-                self.platform.board().stopper.stop(Ending::Failure(error));
+            let (stopper, pauser) = (self.board().stopper.clone(), self.board().pauser.clone());
+            let fail = |error| stopper.stop(Ending::Failure(error));
+            let executor = accelerator.executor(&mut self.cpu, &self.cpuid, &self.platform);
+            if let Ok(mut executor) = executor.map_err(fail) {
+                while self.run(executor.as_mut()).map_err(fail).is_ok() && !stopper.is_stopped() {
+                    self = Self::park(&pauser, vec![self]).pop().expect("it comes back");
+                }
             }
             self.finish()
         })
     }
 
-    fn run(&mut self, accelerator: &Accelerator) -> Result<()> {
-        let mut executor = accelerator.executor(&mut self.cpu, &self.cpuid, &self.platform)?;
-        while !self.platform.board().stopper.is_stopped() {
+    /// Runs the guest until the machine stops or pauses, and brings the vCPU to rest.
+    fn run(&mut self, executor: &mut dyn Executor) -> Result<()> {
+        while self.board().is_running() {
             if self.has_work() {
-                self.run_once(executor.as_mut())?;
-            } else if !self.platform.board().stopper.is_stopped() {
+                self.run_once(executor)?;
+            } else if self.board().is_running() {
                 // Asked again, since the ring for it may have been answered above.
                 self.sleep();
             }
+        }
+        if !self.board().stopper.is_stopped() {
+            self.rdpmc_trap = executor.rest(&mut self.cpu)?.or(self.rdpmc_trap.take());
         }
         Ok(())
     }
 
     /// Runs the guest until the executor gives the vCPU back.
     fn run_once(&mut self, executor: &mut dyn Executor) -> Result<()> {
+        self.drop_old_trap();
         let exit = self.probes.run(executor, &mut self.cpu, &mut self.platform, &mut self.stats)?;
         self.handle_exit(exit)
     }

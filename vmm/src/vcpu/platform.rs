@@ -30,12 +30,22 @@ pub struct VcpuPlatform {
     timer_deadline: Option<u64>,
     /// When the executor must give the vCPU back for a probe.
     alarm: Option<Alarm>,
+    /// Whoever has paused the machine has the vCPU, and may run it.
+    is_parked: bool,
 }
 
 impl VcpuPlatform {
     pub fn new(board: Arc<Board>, index: usize, msrs: Msrs) -> Self {
-        let pending = Pending::default();
-        Self { board, index, msrs, tsc_adjust: 0, pending, timer_deadline: None, alarm: None }
+        Self {
+            board,
+            index,
+            msrs,
+            tsc_adjust: 0,
+            pending: Pending::default(),
+            timer_deadline: None,
+            alarm: None,
+            is_parked: false,
+        }
     }
 
     /// The vCPU's number, which is also its APIC ID.
@@ -51,7 +61,7 @@ impl VcpuPlatform {
         &self.board.doorbells[self.index]
     }
 
-    /// What to add to the host's TSC to get this vCPU's. It changes only by an MSR write.
+    /// What to add to the host's TSC to get this vCPU's. It changes by an MSR write or a pause.
     pub fn tsc_offset(&self) -> u64 {
         self.board.clock.offset().wrapping_add(self.tsc_adjust)
     }
@@ -64,6 +74,10 @@ impl VcpuPlatform {
     /// Has every poll say "stop" once the alarm has rung.
     pub(super) fn set_alarm(&mut self, alarm: Option<Alarm>) {
         self.alarm = alarm;
+    }
+
+    pub(super) fn set_parked(&mut self, is_parked: bool) {
+        self.is_parked = is_parked;
     }
 
     /// Cancels the alarm, and says when it rang, if it did.
@@ -116,6 +130,7 @@ impl Platform for VcpuPlatform {
         }
         let stop = self.pending.stop
             || self.board.stopper.is_stopped()
+            || self.board.pauser.is_requested() && !self.is_parked
             || self.doorbell().is_recalled()
             || self.alarm.as_mut().is_some_and(Alarm::poll);
         Pending { stop, ..self.pending }

@@ -17,7 +17,7 @@ use super::{Vcpu, VcpuPlatform, spawn_thread};
 use crate::accel::Executor;
 use crate::ending::Ending;
 use crate::lbr_switch::SavedLbrs;
-use crate::machine::{Stopper, host_tsc};
+use crate::machine::{Pauser, Stopper, host_tsc};
 use crate::stats::Stats;
 
 struct Member {
@@ -25,26 +25,39 @@ struct Member {
     lbrs: SavedLbrs,
 }
 
+impl Member {
+    fn new(mut vcpu: Vcpu) -> Box<Self> {
+        Box::new(Self { lbrs: SavedLbrs::new(&mut vcpu.cpu.pmu), vcpu })
+    }
+
+    fn rest(mut self) -> Vcpu {
+        self.lbrs.restore_into(&mut self.vcpu.cpu.pmu);
+        self.vcpu
+    }
+}
+
 struct Pool {
     /// The vCPUs that no thread has, in the order of their next turns.
     waiting: Mutex<VecDeque<Box<Member>>>,
     changed: Condvar,
     stopper: Stopper,
+    pauser: Pauser,
 }
 
 /// Starts `size` threads that share `vcpus` until the machine stops.
 pub fn spawn_pool(vcpus: Vec<Vcpu>, size: u32) -> Vec<Result<JoinHandle<Stats>>> {
     let model = *vcpus[0].cpu.pmu.model();
     let stopper = vcpus[0].platform.board().stopper.clone();
-    let pool = Arc::new(Pool { waiting: Mutex::default(), changed: Condvar::new(), stopper });
-    for mut vcpu in vcpus {
+    let pauser = vcpus[0].board().pauser.clone();
+    let pool =
+        Arc::new(Pool { waiting: Mutex::default(), changed: Condvar::new(), stopper, pauser });
+    for vcpu in vcpus {
         // The pool holds the vCPU, which holds the doorbell.
         let weak = Arc::downgrade(&pool);
         vcpu.platform
             .doorbell()
             .set_kick(move || weak.upgrade().iter().for_each(|pool| pool.wake()));
-        let lbrs = SavedLbrs::new(&mut vcpu.cpu.pmu);
-        lock(&pool.waiting).push_back(Box::new(Member { vcpu, lbrs }));
+        lock(&pool.waiting).push_back(Member::new(vcpu));
     }
     let spawn = |index| {
         let pool = pool.clone();
@@ -82,7 +95,7 @@ impl Pool {
 
     /// Runs `vcpu` until it has no work, or another has, which is then returned.
     fn run_until_relieved(&self, vcpu: &mut Vcpu) -> Option<Box<Member>> {
-        while !self.stopper.is_stopped() && vcpu.has_work() {
+        while vcpu.board().is_running() && vcpu.has_work() {
             if let Err(error) = vcpu.run_once(&mut Turn) {
                 self.stopper.stop(Ending::Failure(error));
             } else if let Some(next) = take_ready(&mut lock(&self.waiting)) {
@@ -96,6 +109,15 @@ impl Pool {
     fn wait_for_work(&self) -> Option<Box<Member>> {
         let mut waiting = lock(&self.waiting);
         while !self.stopper.is_stopped() {
+            if self.pauser.is_requested() {
+                let resting = waiting.drain(..).map(|member| member.rest()).collect();
+                drop(waiting);
+                let rested = Vcpu::park(&self.pauser, resting);
+                waiting = lock(&self.waiting);
+                waiting.extend(rested.into_iter().map(Member::new));
+                self.changed.notify_all();
+                continue;
+            }
             if let Some(member) = take_ready(&mut waiting) {
                 // This may have been the only thread that was watching the others' timers.
                 self.changed.notify_one();
