@@ -11,6 +11,7 @@ use cpuid::{CpuModel, CpuidTable, MAX_VCPUS, ModelError, Override, ParsePmuModel
 
 use crate::fleet::FleetOptions;
 use crate::handover::Mode;
+use crate::peripherals::PeripheralOptions;
 use crate::profilers::options::{self, DeviceConfig};
 
 const MIB: u64 = 1 << 20;
@@ -44,6 +45,9 @@ pub struct MachineConfig {
     /// The guest's RAM, such as 512M or 4G
     #[arg(long, value_name = "SIZE", default_value = "512M", allow_hyphen_values = true)]
     pub memory: MemorySize,
+
+    #[command(flatten)]
+    pub peripherals: PeripheralOptions,
 
     #[arg(long = "device", value_name = "NAME[,POLICY...]", help = options::help())]
     pub devices: Vec<DeviceConfig>,

@@ -18,6 +18,7 @@ mod host;
 mod kvm;
 mod lbr_switch;
 mod machine;
+mod peripherals;
 mod profilers;
 mod standalone;
 mod stats;
@@ -38,13 +39,16 @@ pub fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> Result<Ending> {
+    let images = cli.machine.peripherals.images();
+    if let Some(path) = &cli.guest.console {
+        host::console::refuse_overwrite("--console", path, images.clone())?;
+    }
+    let inputs = cli.guest.kernel.iter().chain(&cli.guest.initrd).chain(images);
     if let Some(path) = &cli.machine.stats_json {
-        let inputs = cli.guest.kernel.iter().chain(&cli.guest.initrd);
-        host::console::refuse_overwrite("--stats-json", path, inputs)?;
+        host::console::refuse_overwrite("--stats-json", path, inputs.clone())?;
     }
     for output in &cli.machine.fleet.profile {
-        let inputs = cli.guest.kernel.iter().chain(&cli.guest.initrd);
-        host::console::refuse_overwrite("--profile", output.path(), inputs)?;
+        host::console::refuse_overwrite("--profile", output.path(), inputs.clone())?;
     }
     match cli.tool {
         Some(Tool::CheckKernel(options)) => check_kernel::run(&options),

@@ -3,8 +3,11 @@
 //! [`VirtioPci`] serves the registers on the vCPU's thread. Each [`Device`] runs on a thread of its
 //! own, so that slow host I/O never holds up a vCPU.
 
+pub mod block;
 mod console;
+mod entropy;
 pub mod fs;
+pub mod net;
 mod pci;
 mod queue;
 #[cfg(test)]
@@ -15,6 +18,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 pub use console::Port;
+pub use entropy::Entropy;
 pub use pci::VirtioPci;
 pub use queue::{Chain, DriverError, Virtqueue};
 use rustix::event::PollFlags;

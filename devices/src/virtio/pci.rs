@@ -209,8 +209,8 @@ impl VirtioPci {
         self.registers.status |= added;
         if added & DRIVER_OK != 0 {
             let queues = self.registers.queues.iter();
-            self.worker
-                .start(queues.map(|queue| Virtqueue::new(queue, self.ram.clone())).collect());
+            let start = |queue| Virtqueue::new(queue, features, self.ram.clone());
+            self.worker.start(queues.map(start).collect());
         }
     }
 }

@@ -1,5 +1,8 @@
 //! A virtqueue as devices use it: checked, copied in and out, and with a bound on each turn's work.
 
+use std::ops::Range;
+
+use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::{Queue, QueueOwnedT, QueueT};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryError};
 
@@ -29,6 +32,9 @@ pub enum DriverError {
     /// A request is larger than the device takes.
     #[error("a request of {0} bytes is too large")]
     TooLarge(usize),
+    /// A request ends before its header does.
+    #[error("a request of {0} bytes is too short")]
+    TooShort(usize),
     /// The buffer for a reply cannot hold it.
     #[error("a buffer is too small for a reply of {0} bytes")]
     TooSmall(usize),
@@ -69,15 +75,18 @@ impl Chain {
 pub struct Virtqueue {
     queue: Queue,
     ram: GuestRam,
+    features: u64,
     /// How many more chains this turn may take, so that a busy guest cannot keep the device.
     budget: u16,
     has_used_buffers: bool,
+    is_cut_short: bool,
 }
 
 impl Virtqueue {
     // virtio-queue's own checks log with no rate limit, so ours come first, here and in `pop`.
-    pub(super) fn new(layout: &Layout, ram: GuestRam) -> Result<Self, DriverError> {
+    pub(super) fn new(layout: &Layout, features: u64, ram: GuestRam) -> Result<Self, DriverError> {
         let mut queue = Queue::new(layout.max_size)?;
+        queue.set_event_idx(features & 1 << VIRTIO_RING_F_EVENT_IDX != 0);
         if layout.is_enabled {
             queue.try_set_size(layout.size)?;
             queue.try_set_desc_table_address(GuestAddress(layout.descriptor_area))?;
@@ -95,26 +104,52 @@ impl Virtqueue {
                 return Err(DriverError::RingOutsideRam);
             }
         }
-        Ok(Self { queue, ram, budget: 0, has_used_buffers: false })
+        Ok(Self { queue, ram, features, budget: 0, has_used_buffers: false, is_cut_short: false })
     }
 
-    /// A whole ring's worth covers every notification so far; later chains bring their own.
+    /// Whether the driver has accepted the feature with this bit number.
+    pub fn has_feature(&self, bit: u32) -> bool {
+        self.features >> bit & 1 != 0
+    }
+
     pub(super) fn begin_turn(&mut self) {
-        self.budget = if self.queue.ready() { self.queue.size() } else { 0 };
+        self.budget = self.queue.size();
+        self.is_cut_short = false;
+    }
+
+    /// Has [`pop`](Self::pop) leave the other requests for another turn, so that the driver hears
+    /// of those that are complete.
+    pub fn yield_turn(&mut self) {
+        self.budget = 0;
     }
 
     /// Whether the turn has earned the driver an interrupt.
     pub(super) fn end_turn(&mut self) -> bool {
         std::mem::take(&mut self.has_used_buffers)
+            && self.queue.needs_notification(&self.ram).unwrap_or(true)
+    }
+
+    /// Whether the turn may have left requests, of which the driver will not notify us again.
+    pub(super) fn is_cut_short(&self) -> bool {
+        self.is_cut_short
     }
 
     /// Takes the next request.
     pub fn pop(&mut self) -> Result<Option<Chain>, DriverError> {
+        if !self.queue.ready() {
+            return Ok(None);
+        }
         if self.budget == 0 {
+            self.is_cut_short = true;
             return Ok(None);
         }
         let size = self.queue.size();
-        let Some(descriptors) = self.queue.iter(&self.ram)?.next() else { return Ok(None) };
+        let Some(descriptors) = self.queue.iter(&self.ram)?.next() else {
+            // A request may arrive just before the driver can see that we want to be notified.
+            self.is_cut_short |=
+                self.queue.event_idx_enabled() && self.queue.enable_notification(&self.ram)?;
+            return Ok(None);
+        };
         self.budget -= 1;
 
         let head = descriptors.head_index();
@@ -148,30 +183,61 @@ impl Virtqueue {
             return Err(DriverError::TooLarge(length));
         }
         request.resize(length, 0);
-        let mut offset = 0;
-        for &(address, length) in &chain.readable {
-            self.ram.read_slice(&mut request[offset..][..length], address)?;
-            offset += length;
+        self.read_at(chain, 0, request)
+    }
+
+    /// Fills `bytes` with what the driver sent, from `offset` on.
+    pub fn read_at(
+        &self,
+        chain: &Chain,
+        offset: usize,
+        bytes: &mut [u8],
+    ) -> Result<(), DriverError> {
+        if offset + bytes.len() > chain.readable_len() {
+            return Err(DriverError::TooShort(chain.readable_len()));
         }
+        pieces(&chain.readable, offset, bytes.len())
+            .try_for_each(|(address, part)| Ok(self.ram.read_slice(&mut bytes[part], address)?))
+    }
+
+    /// Writes part of a reply, from `offset` on.
+    pub fn write_at(&self, chain: &Chain, offset: usize, bytes: &[u8]) -> Result<(), DriverError> {
+        if offset + bytes.len() > chain.writable_len() {
+            return Err(DriverError::TooSmall(offset + bytes.len()));
+        }
+        pieces(&chain.writable, offset, bytes.len())
+            .try_for_each(|(address, part)| Ok(self.ram.write_slice(&bytes[part], address)?))
+    }
+
+    /// Hands the chain back to the driver, with the first `written` bytes of its reply in place.
+    pub fn hand_back(&mut self, chain: Chain, written: usize) -> Result<(), DriverError> {
+        self.queue.add_used(&self.ram, chain.head, written as u32)?;
+        self.has_used_buffers = true;
         Ok(())
     }
 
     /// Writes `reply` to the chain and hands the chain back to the driver.
     pub fn complete(&mut self, chain: Chain, reply: &[u8]) -> Result<(), DriverError> {
-        if reply.len() > chain.writable_len() {
-            return Err(DriverError::TooSmall(reply.len()));
-        }
-        let mut rest = reply;
-        for &(address, length) in &chain.writable {
-            if rest.is_empty() {
-                break;
-            }
-            let (part, later) = rest.split_at(length.min(rest.len()));
-            self.ram.write_slice(part, address)?;
-            rest = later;
-        }
-        self.queue.add_used(&self.ram, chain.head, reply.len() as u32)?;
-        self.has_used_buffers = true;
-        Ok(())
+        self.write_at(&chain, 0, reply)?;
+        self.hand_back(chain, reply.len())
     }
+}
+
+/// Where the `length` bytes at `offset` in a row of `buffers` lie, and which of them each piece has.
+fn pieces(
+    buffers: &[(GuestAddress, usize)],
+    offset: usize,
+    length: usize,
+) -> impl Iterator<Item = (GuestAddress, Range<usize>)> {
+    let mut position = 0;
+    buffers.iter().filter_map(move |&(address, size)| {
+        let start = position;
+        position += size;
+        let (from, to) = (start.max(offset), position.min(offset + length));
+        // An address that saturates is not in RAM.
+        (from < to).then(|| {
+            let address = address.0.saturating_add((from - start) as u64);
+            (GuestAddress(address), from - offset..to - offset)
+        })
+    })
 }

@@ -1,4 +1,7 @@
-//! The transport and both devices, driven through their registers and rings as a driver would.
+//! The transport and its devices, driven through their registers and rings as a driver would.
+
+mod block;
+mod net;
 
 use std::io::{Read, Write};
 use std::sync::{Arc, mpsc};
@@ -35,6 +38,8 @@ struct Driver {
     interrupts: mpsc::Receiver<Msi>,
     /// For each queue, how many chains were offered and how many have come back.
     counts: Vec<(u16, u16)>,
+    /// The low half of the features that it accepts.
+    features: u64,
 }
 
 /// The descriptor table, the available ring and the used ring of a queue.
@@ -49,7 +54,7 @@ impl Driver {
         let transport = VirtioPci::new(device, ram.clone(), Arc::new(Interrupts(sender))).unwrap();
         let transport = Arc::new(std::sync::Mutex::new(transport));
         enable_vector_zero(transport.clone());
-        let mut driver = Self { transport, ram, interrupts, counts: Vec::new() };
+        let mut driver = Self { transport, ram, interrupts, counts: Vec::new(), features: 0 };
         driver.start();
         driver
     }
@@ -67,6 +72,7 @@ impl Driver {
 
     fn negotiate(&self, high_features: u64) {
         self.set(common::DEVICE_STATUS, 0);
+        self.set(common::DRIVER_FEATURE, self.features);
         self.set(common::DRIVER_FEATURE_SELECT, 1);
         self.set(common::DRIVER_FEATURE, high_features);
         self.set(common::DEVICE_STATUS, FEATURES_OK);
@@ -115,14 +121,29 @@ impl Driver {
         let reply_at = BUFFERS + request.len() as u64;
         self.ram.write_slice(request, GuestAddress(BUFFERS)).unwrap();
         self.offer(queue, &[(BUFFERS, request.len() as u32, NEXT, 1), (reply_at, room, WRITE, 0)]);
+        let length = self.take_used(queue);
+        self.peek(reply_at, length)
+    }
 
+    fn peek(&self, address: u64, length: usize) -> Vec<u8> {
+        let mut bytes = vec![0; length];
+        self.ram.read_slice(&mut bytes, GuestAddress(address)).unwrap();
+        bytes
+    }
+
+    fn config(&self, offset: u64, length: usize) -> Vec<u8> {
+        let mut bytes = vec![0; length];
+        lock(&self.transport).read_bar(0, DEVICE_CFG * PAGE_SIZE + offset, &mut bytes);
+        bytes
+    }
+
+    /// Waits for a chain to come back, and returns how much the device wrote to it.
+    fn take_used(&mut self, queue: usize) -> usize {
         let (used, seen) = (rings(queue)[2], self.counts[queue].1);
         self.wait_until(|| self.ram.read_obj::<u16>(GuestAddress(used + 2)).unwrap() != seen);
         self.counts[queue].1 += 1;
         let length_at = GuestAddress(used + 8 + 8 * u64::from(seen % RING_SIZE));
-        let mut reply = vec![0; self.ram.read_obj::<u32>(length_at).unwrap() as usize];
-        self.ram.read_slice(&mut reply, GuestAddress(reply_at)).unwrap();
-        reply
+        self.ram.read_obj::<u32>(length_at).unwrap() as usize
     }
 
     fn wait_until_broken(&self) {
@@ -160,9 +181,7 @@ const GETATTR: [u32; 10] = [40, 3, 9, 0, 1, 0, 0, 0, 0, 0];
 #[test]
 fn the_file_system_answers_for_longer_than_its_ring() {
     let (mut driver, _root) = file_system();
-    let mut tag = [0; 4];
-    lock(&driver.transport).read_bar(0, DEVICE_CFG * PAGE_SIZE, &mut tag);
-    assert_eq!(&tag, b"tag\0");
+    assert_eq!(driver.config(0, 4), b"tag\0");
     for _ in 0..3 * RING_SIZE {
         let reply = driver.exchange(1, GETATTR.as_bytes(), 4096);
         assert_eq!(&reply[..16], [reply.len() as u32, 0, 9, 0].as_bytes());
@@ -190,6 +209,18 @@ fn the_port_opens_and_carries_bytes_both_ways() {
     let mut received = vec![0; sent.len()];
     host.read_exact(&mut received).unwrap();
     assert!(received == sent);
+}
+
+#[test]
+fn entropy_is_fresh_and_comes_in_bounded_amounts() {
+    let mut driver = Driver::new(Entropy);
+    let (first, second) = (driver.exchange(0, &[], 64), driver.exchange(0, &[], 64));
+    assert_eq!((first.len(), second.len()), (64, 64));
+    assert_ne!(first, second);
+    assert_eq!(driver.exchange(0, &[], 0), []);
+    assert!((1..=4096).contains(&driver.exchange(0, &[], 1 << 30).len()));
+    driver.offer(0, &[(RAM_SIZE as u64 - 8, 64, WRITE, 0)]);
+    driver.wait_until_broken();
 }
 
 #[test]

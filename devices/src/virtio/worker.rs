@@ -72,8 +72,7 @@ impl Worker {
     }
 
     pub fn wake(&self) {
-        // This fails only when the counter is full, and then the thread wakes anyway.
-        let _ = rustix::io::write(&self.0.wake, &1u64.to_ne_bytes());
+        self.0.wake();
     }
 
     pub fn needs_reset(&self) -> bool {
@@ -98,6 +97,11 @@ impl Drop for Worker {
 }
 
 impl Shared {
+    fn wake(&self) {
+        // This fails only when the counter is full, and then the thread wakes anyway.
+        let _ = rustix::io::write(&self.wake, &1u64.to_ne_bytes());
+    }
+
     fn run(&self, mut device: impl Device) {
         let mut interest = None;
         while !self.is_abandoned.load(Ordering::Acquire) {
@@ -126,6 +130,9 @@ impl Shared {
             if queue.end_turn() {
                 self.msix.signal(vector.load(Ordering::Relaxed));
             }
+        }
+        if queues.iter().any(Virtqueue::is_cut_short) {
+            self.wake();
         }
         result.unwrap_or_else(|error| {
             session.queues = None;

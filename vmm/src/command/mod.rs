@@ -12,12 +12,11 @@ mod streams;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use devices::virtio::Port;
 use devices::virtio::fs::{FileSystem, Limits};
-use devices::virtio::{Device, Port, VirtioPci};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use self::kernel::cache_folder;
@@ -29,6 +28,7 @@ use crate::cli::GuestOptions;
 use crate::config::MachineConfig;
 use crate::ending::Ending;
 use crate::machine::{Console, Machine};
+use crate::peripherals::add_virtio;
 
 /// The kernel's tests of its own ciphers are a large part of a short boot.
 const SKIP_SELF_TESTS: &str = "cryptomgr.notests";
@@ -80,7 +80,8 @@ pub fn run(
         kernel_path.display()
     );
     let release = kernel::release(kernel.bytes());
-    let mut modules = modules::collect(&kernel_path, release, options.modules.as_deref())?;
+    let drivers = config.peripherals.drivers();
+    let mut modules = modules::collect(&kernel_path, release, options.modules.as_deref(), drivers)?;
     if !config.devices.is_empty() {
         modules.push(modules::driver(&kernel_path, release, options.modules.as_deref())?);
     }
@@ -99,12 +100,12 @@ pub fn run(
     let mut machine = Machine::new(config, Boot { kernel, initrd, cmdline })?;
 
     let (port, socket) = Port::new().context("cannot create a socket pair")?;
-    plug_in(&mut machine, port)?;
+    add_virtio(&mut machine, port)?;
     let mut files = FileSystem::new(link::FILE_SYSTEM_TAG, exports, limits).with_stdio(stdio);
     if let Some(symbols) = machine.symbols() {
         files.on_open(move |file| symbols.note_opened(file));
     }
-    plug_in(&mut machine, files)?;
+    add_virtio(&mut machine, files)?;
     let create = |path| crate::host::console::create_file(path, [&kernel_path]);
     let transcript = Transcript::default();
     let output = Box::new(transcript.writer(guest.console.as_deref().map(create).transpose()?));
@@ -114,12 +115,6 @@ pub fn run(
     let ending = machine.run(Console { output, reads_stdin: false });
     session.finish();
     Ok(transcript.explain(ending?))
-}
-
-fn plug_in(machine: &mut Machine, device: impl Device) -> Result<()> {
-    let function = VirtioPci::new(device, machine.ram(), machine.msi_sink())
-        .context("cannot start a virtio device")?;
-    machine.add_pci_device(Arc::new(Mutex::new(function))).map(drop)
 }
 
 /// Raises our limit on descriptors as far as is of use, and gives the file server most of them.

@@ -22,24 +22,33 @@ pub struct Module {
     pub image: Vec<u8>,
 }
 
-/// The modules to load under `kernel`, each after those that it depends on.
+/// The modules to load under `kernel`, each after those that it depends on: those that
+/// reach the host, then the `others`.
 ///
 /// A driver that is neither found nor known to be built in is left for the init to miss: only the
 /// running kernel can tell.
-pub fn collect(kernel: &Path, release: Option<&str>, chosen: Option<&Path>) -> Result<Vec<Module>> {
+pub fn collect(
+    kernel: &Path,
+    release: Option<&str>,
+    chosen: Option<&Path>,
+    others: impl Iterator<Item = &'static str>,
+) -> Result<Vec<Module>> {
     let Some(folder) = find_folder(kernel, release, chosen)? else { return Ok(Vec::new()) };
     log::info!("kernel modules come from {}", folder.display());
 
     let built_in = fs::read_to_string(folder.join(BUILT_IN_LIST)).unwrap_or_default();
     let seen: HashSet<_> = built_in.lines().filter_map(|line| module_name(line.as_ref())).collect();
-    if NEEDED.iter().all(|&name| seen.contains(name)) {
+    let wanted: Vec<_> = NEEDED.into_iter().chain(others).collect();
+    if wanted.iter().all(|&name| seen.contains(name)) {
         return Ok(Vec::new());
     }
     let mut collector = Collector { release, files: HashMap::new(), seen, modules: Vec::new() };
     collector.index(&folder);
-    for name in NEEDED {
+    for name in wanted {
         if collector.files.contains_key(name) {
             collector.add(name)?;
+        } else if !NEEDED.contains(&name) && !collector.seen.contains(name) {
+            log::warn!("{} has no {name}, so the guest may not see that device", folder.display());
         }
     }
     Ok(collector.modules)

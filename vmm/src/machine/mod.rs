@@ -138,6 +138,7 @@ impl Machine {
         };
         machine.fleet = Fleet::attach(&mut machine, &config.fleet, &boot.kernel)?;
         crate::profilers::plug_in(&mut machine, &config.devices)?;
+        crate::peripherals::plug_in(&mut machine, &config.peripherals)?;
         Ok(machine)
     }
 

@@ -1,0 +1,45 @@
+//! `--disk`, `--net` and `--entropy`: joins the virtio devices of an ordinary VM to a machine.
+
+mod options;
+
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result};
+use devices::virtio::block::{Block, Image};
+use devices::virtio::net::{Mac, Net, open_tap};
+use devices::virtio::{Device, Entropy, VirtioPci};
+
+pub use self::options::PeripheralOptions;
+use self::options::{DiskConfig, NetConfig};
+use crate::machine::Machine;
+
+/// Adds the disks, then the network devices, then the entropy device.
+pub fn plug_in(machine: &mut Machine, options: &PeripheralOptions) -> Result<()> {
+    for (index, DiskConfig { path, is_read_only }) in options.disks.iter().enumerate() {
+        Image::open(path, *is_read_only)
+            .map_err(anyhow::Error::from)
+            .and_then(|image| add_virtio(machine, Block::new(image, &format!("disk{index}"))))
+            .with_context(|| format!("cannot use the disk {}", path.display()))?;
+    }
+    for net in &options.nets {
+        add_net(machine, net).with_context(|| format!("cannot use the tap {}", net.tap))?;
+    }
+    if options.has_entropy() {
+        add_virtio(machine, Entropy).context("cannot add the entropy device")?;
+    }
+    Ok(())
+}
+
+fn add_net(machine: &mut Machine, config: &NetConfig) -> Result<()> {
+    let tap = open_tap(&config.tap)?;
+    let mac = config.mac.map_or_else(Mac::random, Ok).context("cannot choose a MAC address")?;
+    log::info!("the guest is {mac} on {}", config.tap);
+    add_virtio(machine, Net::new(tap, mac))
+}
+
+/// Puts `device` in the next PCI slot.
+pub fn add_virtio(machine: &mut Machine, device: impl Device) -> Result<()> {
+    let function = VirtioPci::new(device, machine.ram(), machine.msi_sink())
+        .context("cannot start a virtio device")?;
+    machine.add_pci_device(Arc::new(Mutex::new(function))).map(drop)
+}
