@@ -1,8 +1,8 @@
 //! The GPU as a PCI device: a thread that runs its work, between the commands that vCPUs give it.
 
+use std::io;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
-use std::{io, thread};
 
 use abi::transport::DEVICE_GPU;
 pub use gpu_device::Policy;
@@ -91,7 +91,7 @@ impl Drop for GpuProfiler {
 impl Worker {
     /// Starts the thread.
     pub fn spawn(self) -> io::Result<()> {
-        thread::Builder::new().name("gpu".into()).spawn(move || while self.run_batch() {}).map(drop)
+        sandbox::spawn(sandbox::Role::Compute, "gpu", move || while self.run_batch() {}).map(drop)
     }
 
     /// Waits for work and does some. Returns false once the device is gone.

@@ -8,6 +8,9 @@ pub use log;
 
 use crate::lock;
 
+/// The log target of messages whose number is already bounded, which the logger need not limit.
+pub const BOUNDED: &str = "perfvisor::bounded";
+
 /// Messages that one call site may log in a [`WINDOW`].
 const BURST: u32 = 10;
 const WINDOW: Duration = Duration::from_secs(5);
@@ -23,13 +26,14 @@ const WINDOW: Duration = Duration::from_secs(5);
 #[macro_export]
 macro_rules! guest_log {
     ($level:ident, $($message:tt)+) => {{
-        use $crate::guest_log::{RateLimit, log};
+        use $crate::guest_log::{BOUNDED, RateLimit, log};
         static LIMIT: RateLimit = RateLimit::new();
         if log::log_enabled!(log::Level::$level) {
             match LIMIT.admit(::std::time::Instant::now()) {
                 None => {}
-                Some(0) => log::log!(log::Level::$level, $($message)+),
+                Some(0) => log::log!(target: BOUNDED, log::Level::$level, $($message)+),
                 Some(dropped) => log::log!(
+                    target: BOUNDED,
                     log::Level::$level,
                     "{} ({dropped} more like this were dropped)",
                     format_args!($($message)+)

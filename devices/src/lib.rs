@@ -1,6 +1,7 @@
 //! Perfvisor's emulated devices, independent of any executor.
 //!
 //! Each device is a state machine with its interrupt line injected, so it can be tested with no VM.
+#![cfg_attr(test, allow(clippy::disallowed_methods, reason = "tests are not confined"))]
 
 pub mod access;
 pub mod apic;

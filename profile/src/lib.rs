@@ -3,6 +3,7 @@
 //! A VMM gives each vCPU a [`Sampler`] and shows it the vCPU's [`Registers`] when asked. All else
 //! is read from the guest's [`Memory`], and none of that is trusted. Samples flow to whichever
 //! recordings are open on the [`Profiler`]; a finished one is written in the format of a common tool.
+#![cfg_attr(test, allow(clippy::disallowed_methods, reason = "tests are not confined"))]
 
 mod elf;
 mod formats;

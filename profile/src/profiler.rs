@@ -9,6 +9,8 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
+use sandbox::Role;
+
 use crate::images::Images;
 use crate::recording::{BranchRecording, Sink, StackRecording};
 use crate::sampler::{Sample, Sampler};
@@ -107,8 +109,8 @@ impl Profiler {
         });
         let (counters, weak) = (shared.counters.clone(), Arc::downgrade(&shared));
         let spent = move |time| add_time(&counters.background_nanoseconds, time);
-        thread::Builder::new().name("profile-images".into()).spawn(|| finder.run(spent))?;
-        let collector = thread::Builder::new().name("profile".into()).spawn(|| collect(weak))?;
+        sandbox::spawn(Role::Compute, "profile-images", || finder.run(spent))?;
+        let collector = sandbox::spawn(Role::Profiler, "profile", || collect(weak))?;
         shared.collector.get_or_init(|| collector.thread().clone());
         Ok(Self(shared))
     }

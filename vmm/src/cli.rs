@@ -7,6 +7,7 @@ use clap::{ArgAction, Args, Parser, Subcommand};
 
 use crate::command::{CommandOptions, fetch};
 use crate::config::MachineConfig;
+use crate::host::seccomp::Seccomp;
 use crate::{diagnostics, ending};
 
 const AFTER_HELP: &str = "\
@@ -37,6 +38,10 @@ pub struct Cli {
 
     #[command(subcommand)]
     pub tool: Option<Tool>,
+
+    /// Confine each thread to the system calls that it needs
+    #[arg(long, value_enum, default_value_t = Seccomp::On)]
+    pub seccomp: Seccomp,
 
     /// Say more on stderr; -vv adds what the guest does that the machine ignores
     #[arg(short, long, global = true, action = ArgAction::Count)]

@@ -1,6 +1,7 @@
 //! Perfvisor: a VMM whose guests get an Intel PMU with Architectural LBR on any x86-64 Linux host.
 //!
 //! This is a library only so that fuzz targets can link it. It is no API: keep its modules private.
+#![cfg_attr(test, allow(clippy::disallowed_methods, reason = "tests are not confined"))]
 
 mod accel;
 mod api;
@@ -49,6 +50,9 @@ fn run(cli: Cli) -> Result<Ending> {
     }
     for output in &cli.machine.fleet.profile {
         host::console::refuse_overwrite("--profile", output.path(), inputs.clone())?;
+    }
+    if cli.tool.is_none() {
+        cli.seccomp.apply()?;
     }
     match cli.tool {
         Some(Tool::CheckKernel(options)) => check_kernel::run(&options),

@@ -151,6 +151,8 @@ impl Port {
 }
 
 impl Device for Port {
+    const ROLE: sandbox::Role = sandbox::Role::Stream;
+
     fn describe(&self) -> Description {
         Description {
             name: "virtio-console",

@@ -16,6 +16,8 @@ const MAX_REPLY: usize = 4096;
 pub struct Entropy;
 
 impl Device for Entropy {
+    const ROLE: sandbox::Role = sandbox::Role::Stream;
+
     fn describe(&self) -> Description {
         Description {
             name: "virtio-rng",

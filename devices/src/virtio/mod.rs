@@ -50,6 +50,9 @@ pub struct Interest {
 
 /// The device-specific half of a virtio device.
 pub trait Device: Send + 'static {
+    /// Which system calls its thread may make.
+    const ROLE: sandbox::Role;
+
     /// Describes the device. Called once.
     fn describe(&self) -> Description;
 

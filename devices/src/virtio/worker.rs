@@ -4,7 +4,6 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU16, Ordering};
 use std::sync::{Arc, Mutex};
-use std::thread;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
@@ -38,7 +37,7 @@ struct Session {
 }
 
 impl Worker {
-    pub fn spawn(device: impl Device, description: &Description, msix: Msix) -> io::Result<Self> {
+    pub fn spawn<D: Device>(device: D, description: &Description, msix: Msix) -> io::Result<Self> {
         let shared = Arc::new(Shared {
             name: description.name,
             wake: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
@@ -50,7 +49,7 @@ impl Worker {
             is_abandoned: false.into(),
         });
         let worker = Self(Arc::clone(&shared));
-        thread::Builder::new().name(description.name.into()).spawn(move || shared.run(device))?;
+        sandbox::spawn(D::ROLE, description.name, move || shared.run(device))?;
         Ok(worker)
     }
 

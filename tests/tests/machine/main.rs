@@ -4,4 +4,5 @@ mod bad_input;
 mod bare_metal;
 mod console;
 mod linux;
+mod sandbox;
 mod support;

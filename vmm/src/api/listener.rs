@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::Mode;
+use sandbox::Role;
 
 use super::connection::Connection;
 use super::{Gate, Quota, Service, StatusCode, Token, dispatch, http};
@@ -131,7 +132,7 @@ impl Listener {
                 let _ = served.inspect_err(|error| log::debug!("an API client has gone: {error}"));
                 drop(permit);
             };
-            thread::Builder::new().name("api-client".into()).spawn(serve).map(drop)
+            sandbox::spawn(Role::Api, "api-client", serve).map(drop)
         };
         let accept = move || {
             loop {
@@ -140,7 +141,7 @@ impl Listener {
                 }
             }
         };
-        thread::Builder::new().name("api".into()).spawn(accept).context("cannot start the API")?;
+        sandbox::spawn(Role::Api, "api", accept).context("cannot start the API")?;
         Ok(self.server)
     }
 }

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use devices::lock;
 use link::{Carrier, Job, Link, Message, Stream};
 use rustix::fs::SeekFrom;
+use sandbox::Role;
 
 use super::streams::{self, Blocking, Keys};
 use crate::diagnostics;
@@ -62,6 +63,7 @@ impl Session {
             shared.stopper.stop(shared.converse(reader, job).unwrap_or_else(Ending::Failure));
             drop(alive);
         })?;
+        shared.await_signal()?;
         Ok(Self { shared, socket, done })
     }
 
@@ -86,7 +88,7 @@ impl Shared {
         work: impl FnOnce(&Arc<Self>) -> T + Send + 'static,
     ) -> Result<JoinHandle<T>> {
         let shared = Arc::clone(self);
-        let spawned = thread::Builder::new().name(name.into()).spawn(move || work(&shared));
+        let spawned = sandbox::spawn(Role::Command, name, move || work(&shared));
         spawned.with_context(|| format!("cannot start the {name} thread"))
     }
 
@@ -184,7 +186,7 @@ impl Shared {
         self.spawn("window", follow).map(drop)
     }
 
-    fn forward(self: &Arc<Self>, signal: i32) -> bool {
+    fn forward(&self, signal: i32) -> bool {
         if let Some((_, when)) = self.signalled.get() {
             return when.elapsed() < SIGNAL_ECHO;
         }
@@ -192,14 +194,21 @@ impl Shared {
             return false;
         }
         let _ = self.signalled.set((signal, Instant::now()));
-        // Separate threads, because a guest that has stopped listening blocks the sender.
-        let send =
-            self.spawn("signal", move |shared| shared.link.send(Message::Signal(signal as u8)));
-        let deadline = self.spawn("grace", move |shared| {
+        true
+    }
+
+    /// Starts the threads that act on a forwarded signal, which the main thread cannot do once it
+    /// is confined. There are two, because a guest that has stopped listening blocks the sender.
+    fn await_signal(self: &Arc<Self>) -> Result<()> {
+        self.spawn("signal", |shared| {
+            shared.link.send(Message::Signal(shared.signalled.wait().0 as u8))
+        })?;
+        let deadline = self.spawn("grace", |shared| {
+            let &(signal, _) = shared.signalled.wait();
             thread::sleep(SIGNAL_GRACE);
             log::warn!("the command is still running {SIGNAL_GRACE:?} after the signal");
             shared.stopper.stop(Ending::Signal(signal));
         });
-        send.is_ok() && deadline.is_ok()
+        deadline.map(drop)
     }
 }

@@ -115,6 +115,7 @@ fn ask_host() -> Result<Dump> {
             .map(ask)
             .collect::<io::Result<Vec<_>>>()
     };
+    #[allow(clippy::disallowed_methods, reason = "this tool runs no guest")]
     let processors = thread::spawn(visit).join().map_err(|_| anyhow!("a thread panicked"))?;
     Ok(Dump::live(
         processors.context("cannot move to each CPU; check the output of `cpuid -r` instead")?,

@@ -2,5 +2,6 @@
 
 pub mod atomic_file;
 pub mod console;
+pub mod seccomp;
 pub mod signals;
 pub mod terminal;

@@ -11,6 +11,7 @@ use rustix::process::getpgrp;
 use rustix::termios::{
     LocalModes, OptionalActions, SpecialCodeIndex, Termios, tcgetattr, tcgetpgrp, tcsetattr,
 };
+use sandbox::Role;
 
 use crate::ending::Ending;
 use crate::machine::Stopper;
@@ -43,10 +44,10 @@ impl Keyboard {
             }
         }
         // A thread, because standard input may be a plain file, which epoll cannot watch.
-        thread::Builder::new()
-            .name("keyboard".into())
-            .spawn(move || forward_input(is_terminal, receive, &stopper))
-            .context("cannot start the thread that reads standard input")?;
+        sandbox::spawn(Role::Stream, "keyboard", move || {
+            forward_input(is_terminal, receive, &stopper)
+        })
+        .context("cannot start the thread that reads standard input")?;
         Ok(keyboard)
     }
 }
@@ -79,8 +80,11 @@ impl Drop for RawMode {
 }
 
 /// Takes the terminal out of raw mode, if it is in it.
+///
+/// A signal handler may call this: the lock is never held over a system call or an allocation.
 pub fn restore() {
-    if let Some(saved) = lock(&SAVED).take() {
+    let saved = lock(&SAVED).take();
+    if let Some(saved) = saved {
         // This fails only if the terminal has gone away.
         let _ = tcsetattr(io::stdin(), OptionalActions::Now, &saved);
     }

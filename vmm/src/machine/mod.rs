@@ -12,7 +12,7 @@ mod stop;
 use std::io::{self, Write};
 use std::num::NonZeroU32;
 use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -26,6 +26,7 @@ use devices::serial::{self, Serial};
 use devices::traffic::{CountingSink, Flow, Traffic};
 use devices::{GuestRam, MsiSink, lock};
 use engine::{Cpu, CpuState};
+use sandbox::Role;
 use vm_memory::GuestAddress;
 use vpmu::Vpmu;
 
@@ -213,7 +214,8 @@ impl Machine {
     /// Runs the guest to its end. By then the console has been written out and the terminal restored.
     pub fn run(mut self, console: Console) -> Result<Ending> {
         let fleet = self.fleet.take();
-        let ending = self.run_guest(console);
+        let role = if fleet.is_some() { Role::MainWithFiles } else { Role::Main };
+        let ending = self.run_guest(console, role);
         match (fleet.map_or(Ok(()), Fleet::finish), &ending) {
             (Ok(()), _) => ending,
             (Err(error), Err(_) | Ok(Ending::Signal(_) | Ending::Failure(_) | Ending::Panic)) => {
@@ -224,7 +226,7 @@ impl Machine {
         }
     }
 
-    fn run_guest(mut self, console: Console) -> Result<Ending> {
+    fn run_guest(mut self, console: Console, role: Role) -> Result<Ending> {
         let signal_handler = self.signal_handler.take().unwrap_or_else(|| Box::new(|_| false));
         let (stopper, spool, accelerator) =
             (self.stopper(), self.spool.clone(), self.accelerator.clone());
@@ -245,6 +247,7 @@ impl Machine {
                 Err(error) => stopper.stop(Ending::Failure(error)),
             }
         }
+        sandbox::seal(role).context("cannot confine the main thread")?;
         let ending = events.wait_for_ending(signal_handler, || board.halts.look())?;
 
         board.doorbells.iter().for_each(Doorbell::ring);
@@ -329,9 +332,7 @@ fn spawn_console_writer(
     let write = move || {
         spool.drain_into(&mut output).inspect_err(|error| stopper.stop(console_failure(error)))
     };
-    thread::Builder::new()
-        .name("console".into())
-        .spawn(write)
+    sandbox::spawn(Role::Compute, "console", write)
         .context("cannot start the thread that writes the console")
 }
 

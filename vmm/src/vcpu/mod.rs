@@ -10,7 +10,7 @@ mod rest;
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -18,6 +18,7 @@ use cpuid::CpuidTable;
 use devices::guest_log;
 use engine::bits::{gpr, rflags};
 use engine::{Cpu, CpuState, Exit, Platform, RdpmcTrap};
+use sandbox::Role;
 
 pub use doorbell::Doorbell;
 pub use msr::Msrs;
@@ -73,7 +74,8 @@ impl Vcpu {
 
     /// Runs the vCPU on a thread of its own until the machine stops.
     pub fn spawn(mut self, accelerator: Arc<Accelerator>) -> Result<JoinHandle<Stats>> {
-        spawn_thread(format!("vcpu{}", self.platform.index()), move || {
+        let role = if accelerator.runs_natively() { Role::KvmVcpu } else { Role::EngineVcpu };
+        spawn_thread(role, format!("vcpu{}", self.platform.index()), move || {
             let (stopper, pauser) = (self.board().stopper.clone(), self.board().pauser.clone());
             let fail = |error| stopper.stop(Ending::Failure(error));
             let executor = accelerator.executor(&mut self.cpu, &self.cpuid, &self.platform);
@@ -111,7 +113,8 @@ impl Vcpu {
 
     fn finish(mut self) -> Stats {
         let index = self.platform.index();
-        log::debug!("vCPU {index} ran {} instructions in the engine", self.cpu.instructions());
+        let count = self.cpu.instructions();
+        log::debug!(target: guest_log::BOUNDED, "vCPU {index} ran {count} instructions in the engine");
         self.stats.read_core(&self.cpu);
         self.stats
     }
@@ -182,6 +185,7 @@ impl Vcpu {
 }
 
 fn spawn_thread(
+    role: Role,
     name: String,
     run: impl FnOnce() -> Stats + Send + 'static,
 ) -> Result<JoinHandle<Stats>> {
@@ -190,8 +194,8 @@ fn spawn_thread(
         let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(TIMER_SLACK_NANOSECONDS));
         run()
     };
-    let builder = thread::Builder::new().name(name);
-    builder.spawn(run).context("cannot start the vCPUs' threads; lower --cpus or --threads")
+    sandbox::spawn(role, name, run)
+        .context("cannot start the vCPUs' threads; lower --cpus or --threads")
 }
 
 fn triple_fault(index: usize, state: &CpuState) -> anyhow::Error {

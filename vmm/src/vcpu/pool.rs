@@ -11,6 +11,7 @@ use std::time::Duration;
 use anyhow::Result;
 use devices::lock;
 use engine::{Cpu, Exit};
+use sandbox::Role;
 use vpmu::LbrStack;
 
 use super::{Vcpu, VcpuPlatform, spawn_thread};
@@ -61,7 +62,9 @@ pub fn spawn_pool(vcpus: Vec<Vcpu>, size: u32) -> Vec<Result<JoinHandle<Stats>>>
     }
     let spawn = |index| {
         let pool = pool.clone();
-        spawn_thread(format!("engine{index}"), move || pool.serve(LbrStack::new(&model)))
+        spawn_thread(Role::EngineVcpu, format!("engine{index}"), move || {
+            pool.serve(LbrStack::new(&model))
+        })
     };
     (0..size).map(spawn).collect()
 }

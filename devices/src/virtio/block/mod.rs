@@ -155,6 +155,8 @@ impl Block {
 }
 
 impl Device for Block {
+    const ROLE: sandbox::Role = sandbox::Role::Disk;
+
     fn describe(&self) -> Description {
         let access = if self.image.is_read_only { VIRTIO_BLK_F_RO } else { VIRTIO_BLK_F_FLUSH };
         let features =

@@ -61,6 +61,8 @@ impl FileSystem {
 }
 
 impl Device for FileSystem {
+    const ROLE: sandbox::Role = sandbox::Role::FileServer;
+
     fn describe(&self) -> Description {
         let num_request_queues = QUEUE_SIZES.len() as u32 - 1;
         let mut config = self.tag.as_bytes().to_vec();

@@ -150,6 +150,8 @@ impl Net {
 }
 
 impl Device for Net {
+    const ROLE: sandbox::Role = sandbox::Role::Network;
+
     fn describe(&self) -> Description {
         Description {
             name: "virtio-net",
