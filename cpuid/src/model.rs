@@ -110,9 +110,7 @@ impl CpuModel {
             fault.bend(&mut table);
             intended = errors(&table);
         }
-        for change in &self.overrides {
-            table.pin(change.at, change.value);
-        }
+        self.overrides.iter().for_each(|&change| table.apply(change));
         match errors(&table).into_iter().find(|finding| !intended.contains(finding)) {
             Some(finding) if !self.allow_inconsistent => {
                 Err(ModelError::Inconsistent(Box::new(finding)))

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::ops::{Index, IndexMut};
 
-use crate::{Location, leaf};
+use crate::{Location, Override, leaf};
 
 /// What CPUID returns.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -123,6 +123,12 @@ impl CpuidTable {
         } else {
             Err(DuplicateLeaf { leaf, subleaf })
         }
+    }
+
+    /// Fixes one register as [`CpuModel::with_overrides`](crate::CpuModel::with_overrides) does,
+    /// for a table that is rebuilt from its leaves. No rule is checked.
+    pub fn apply(&mut self, change: Override) {
+        self.pin(change.at, change.value);
     }
 
     /// A leaf as it is stored, without the fields that follow a vCPU's state.

@@ -2,6 +2,9 @@
 
 use std::ops::RangeInclusive;
 
+use serde::{Deserialize, Serialize};
+use snapshot::{Section, StateError};
+
 use crate::access;
 
 /// The selector port and the data port.
@@ -29,6 +32,18 @@ pub struct FwCfg {
     offset: u64,
 }
 
+/// What a snapshot holds.
+#[derive(Serialize, Deserialize)]
+struct FwCfgState {
+    key: u16,
+    offset: u64,
+}
+
+impl snapshot::State for FwCfgState {
+    const KIND: &'static str = "fw-cfg";
+    const VERSION: u32 = 1;
+}
+
 impl FwCfg {
     /// The device for a machine with `ram_size` bytes and `cpus` CPUs.
     pub fn new(ram_size: u64, cpus: u16) -> Self {
@@ -50,6 +65,17 @@ impl FwCfg {
             self.key = access::value_of(data) as u16;
             self.offset = 0;
         }
+    }
+
+    /// The device's section of a snapshot.
+    pub fn save(&self) -> Section {
+        Section::new(&FwCfgState { key: self.key, offset: self.offset })
+    }
+
+    /// Takes the state in `section`. A guest can reach any key and offset.
+    pub fn restore(&mut self, section: &Section) -> Result<(), StateError> {
+        FwCfgState { key: self.key, offset: self.offset } = section.decode()?;
+        Ok(())
     }
 
     fn item(&self) -> u64 {

@@ -2,6 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
+use serde::{Deserialize, Serialize};
+use snapshot::{Section, StateError, require};
+
 use crate::{Msi, MsiSink, access, lock};
 
 /// The size of the I/O APIC's register window.
@@ -55,10 +58,43 @@ struct Pin {
     is_asserted: bool,
 }
 
+/// What a snapshot holds.
+#[derive(Serialize, Deserialize)]
+struct IoApicState {
+    id: u32,
+    selected: u8,
+    entries: [u64; PIN_COUNT],
+    asserted: [bool; PIN_COUNT],
+}
+
+impl snapshot::State for IoApicState {
+    const KIND: &'static str = "ioapic";
+    const VERSION: u32 = 1;
+}
+
 impl IoApic {
     /// An I/O APIC with every pin masked.
     pub fn new(sink: Arc<dyn MsiSink>) -> Self {
         Self { state: Mutex::default(), sink }
+    }
+
+    /// The I/O APIC's section of a snapshot.
+    pub fn save(&self) -> Section {
+        let State { id, selected, pins } = *lock(&self.state);
+        let (entries, asserted) = (pins.map(|pin| pin.entry), pins.map(|pin| pin.is_asserted));
+        Section::new(&IoApicState { id, selected, entries, asserted })
+    }
+
+    /// Takes the state in `section`, and sends nothing.
+    pub fn restore(&self, section: &Section) -> Result<(), StateError> {
+        let IoApicState { id, selected, entries, asserted } = section.decode()?;
+        require(
+            id & !ID_BITS == 0 && entries.iter().all(|entry| entry & !(WRITABLE | REMOTE_IRR) == 0),
+            "the I/O APIC has reserved bits set",
+        )?;
+        let pins = std::array::from_fn(|n| Pin { entry: entries[n], is_asserted: asserted[n] });
+        *lock(&self.state) = State { id, selected, pins };
+        Ok(())
     }
 
     /// Asserts or releases a pin.

@@ -5,6 +5,9 @@
 
 use std::ops::RangeInclusive;
 
+use serde::{Deserialize, Serialize};
+use snapshot::{Bytes, Section, StateError, require};
+
 /// The index port and the data port.
 pub const PORTS: RangeInclusive<u16> = INDEX_PORT..=DATA_PORT;
 /// The register that holds the century, which ACPI names to the guest.
@@ -45,6 +48,19 @@ pub struct Rtc {
     index: usize,
     registers: [u8; REGISTER_COUNT],
     seconds_ahead_of_host: i64,
+}
+
+/// What a snapshot holds.
+#[derive(Serialize, Deserialize)]
+struct RtcState {
+    index: u8,
+    registers: Bytes,
+    seconds_ahead_of_host: i64,
+}
+
+impl snapshot::State for RtcState {
+    const KIND: &'static str = "rtc";
+    const VERSION: u32 = 1;
 }
 
 impl Default for Rtc {
@@ -88,6 +104,31 @@ impl Rtc {
         if sets_time {
             self.seconds_ahead_of_host = self.shown_time() - host_time;
         }
+    }
+
+    /// The clock's section of a snapshot. As on a battery, it keeps time while the guest is away.
+    pub fn save(&self) -> Section {
+        Section::new(&RtcState {
+            index: self.index as u8,
+            registers: Bytes::from(self.registers),
+            seconds_ahead_of_host: self.seconds_ahead_of_host,
+        })
+    }
+
+    /// Takes the state in `section`.
+    pub fn restore(&mut self, section: &Section) -> Result<(), StateError> {
+        /// More than any date in the registers can be from now.
+        const FURTHEST: u64 = 1 << 40;
+        let RtcState { index, registers, seconds_ahead_of_host } = section.decode()?;
+        require(
+            usize::from(index) < REGISTER_COUNT
+                && registers.len() == REGISTER_COUNT
+                && seconds_ahead_of_host.unsigned_abs() < FURTHEST,
+            "the real-time clock has a value that no guest could have given it",
+        )?;
+        self.registers.copy_from_slice(&registers);
+        (self.index, self.seconds_ahead_of_host) = (index.into(), seconds_ahead_of_host);
+        Ok(())
     }
 
     /// Whether the guest has stopped updates, in order to set the clock.

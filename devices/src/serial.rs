@@ -5,8 +5,10 @@ use std::convert::Infallible;
 use std::io::Write;
 use std::ops::RangeInclusive;
 
+use serde::{Deserialize, Serialize};
+use snapshot::{Bytes, Section, StateError, require};
 use vm_superio::Trigger;
-use vm_superio::serial::NoEvents;
+use vm_superio::serial::{NoEvents, SerialState};
 
 use crate::guest_log;
 
@@ -40,6 +42,29 @@ pub struct Serial {
     has_just_polled: bool,
 }
 
+/// What a snapshot holds.
+#[derive(Serialize, Deserialize)]
+struct UartState {
+    baud_divisor_low: u8,
+    baud_divisor_high: u8,
+    interrupt_enable: u8,
+    interrupt_identification: u8,
+    line_control: u8,
+    line_status: u8,
+    modem_control: u8,
+    modem_status: u8,
+    scratch: u8,
+    fifo: Bytes,
+    backlog: Bytes,
+    is_ready_to_receive: Option<bool>,
+    has_just_polled: bool,
+}
+
+impl snapshot::State for UartState {
+    const KIND: &'static str = "serial";
+    const VERSION: u32 = 1;
+}
+
 struct Interrupt(Box<dyn Fn() + Send>);
 
 impl Trigger for Interrupt {
@@ -56,6 +81,58 @@ impl Serial {
     pub fn new(output: Box<dyn Write + Send>, interrupt: impl Fn() + Send + 'static) -> Self {
         let uart = vm_superio::Serial::new(Interrupt(Box::new(interrupt)), output);
         Self { uart, backlog: VecDeque::new(), is_ready_to_receive: None, has_just_polled: false }
+    }
+
+    /// As [`new`](Self::new), in the state that `section` holds. If the UART has an interrupt
+    /// outstanding, `interrupt` is called for it again.
+    pub fn restore(
+        section: &Section,
+        output: Box<dyn Write + Send>,
+        interrupt: impl Fn() + Send + 'static,
+    ) -> Result<Self, StateError> {
+        const TOO_MUCH: &str = "the serial port has more input than it can hold";
+        let saved: UartState = section.decode()?;
+        require(saved.backlog.len() <= BACKLOG_LIMIT, TOO_MUCH)?;
+        let state = SerialState {
+            baud_divisor_low: saved.baud_divisor_low,
+            baud_divisor_high: saved.baud_divisor_high,
+            interrupt_enable: saved.interrupt_enable,
+            interrupt_identification: saved.interrupt_identification,
+            line_control: saved.line_control,
+            line_status: saved.line_status,
+            modem_control: saved.modem_control,
+            modem_status: saved.modem_status,
+            scratch: saved.scratch,
+            in_buffer: saved.fifo.into_vec(),
+        };
+        let interrupt = Interrupt(Box::new(interrupt));
+        Ok(Self {
+            uart: vm_superio::Serial::from_state(&state, interrupt, NoEvents, output)
+                .map_err(|_| StateError::new(TOO_MUCH))?,
+            backlog: saved.backlog.into_vec().into(),
+            is_ready_to_receive: saved.is_ready_to_receive,
+            has_just_polled: saved.has_just_polled,
+        })
+    }
+
+    /// The port's section of a snapshot, with the input that the guest has yet to read.
+    pub fn save(&self) -> Section {
+        let state = self.uart.state();
+        Section::new(&UartState {
+            baud_divisor_low: state.baud_divisor_low,
+            baud_divisor_high: state.baud_divisor_high,
+            interrupt_enable: state.interrupt_enable,
+            interrupt_identification: state.interrupt_identification,
+            line_control: state.line_control,
+            line_status: state.line_status,
+            modem_control: state.modem_control,
+            modem_status: state.modem_status,
+            scratch: state.scratch,
+            fifo: Bytes::from(state.in_buffer),
+            backlog: Bytes::from(self.backlog.clone()),
+            is_ready_to_receive: self.is_ready_to_receive,
+            has_just_polled: self.has_just_polled,
+        })
     }
 
     /// Serves a read from one of [`PORTS`].

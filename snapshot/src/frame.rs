@@ -10,9 +10,9 @@ pub(crate) const MAGIC: [u8; 8] = *b"\x89PVSNAP\n";
 pub(crate) const HEADER_SIZE: usize = 16;
 pub(crate) const HEAD_SIZE: usize = 32;
 pub(crate) const ADDRESS_SIZE: usize = 8;
-/// The most that the sections other than RAM take together. A full GPU is half of it.
+/// The most that the sections other than RAM take together. A full GPU takes a third.
 pub(crate) const MAX_STATE_BYTES: u64 = 1 << 30;
-/// The most of those sections. The largest machine has under 600.
+/// The most of those sections. The largest machine has under 1,000.
 pub(crate) const MAX_STATE_SECTIONS: usize = 4096;
 
 const KIND_SIZE: usize = 16;

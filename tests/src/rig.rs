@@ -125,21 +125,24 @@ pub fn recorded(folder: &Path, name: &str) -> Output {
 }
 
 /// An initramfs: a cpio archive in the "newc" format.
-struct Archive {
+pub struct Archive {
     file: BufWriter<File>,
     paths: BTreeSet<PathBuf>,
 }
 
 impl Archive {
-    fn create(path: &Path) -> io::Result<Self> {
+    /// An empty archive at `path`.
+    pub fn create(path: &Path) -> io::Result<Self> {
         Ok(Self { file: BufWriter::new(File::create(path)?), paths: ["/".into()].into() })
     }
 
-    fn folder(&mut self, path: &Path) -> io::Result<()> {
+    /// Adds a folder.
+    pub fn folder(&mut self, path: &Path) -> io::Result<()> {
         self.entry(path, 0o04_0755, &[])
     }
 
-    fn file(&mut self, path: impl AsRef<Path>, bytes: &[u8]) -> io::Result<()> {
+    /// Adds an executable file.
+    pub fn file(&mut self, path: impl AsRef<Path>, bytes: &[u8]) -> io::Result<()> {
         self.entry(path.as_ref(), 0o10_0755, bytes)
     }
 
@@ -155,7 +158,7 @@ impl Archive {
     }
 
     /// A host's program, with the libraries that it loads.
-    fn program(&mut self, path: &str, source: &Path) -> io::Result<()> {
+    pub fn program(&mut self, path: &str, source: &Path) -> io::Result<()> {
         self.file(path, &fs::read(source)?)?;
         let libraries = host(Command::new("ldd").arg(source));
         for library in libraries.stdout().split_whitespace().filter(|word| word.starts_with('/')) {
@@ -181,7 +184,8 @@ impl Archive {
         Ok(())
     }
 
-    fn finish(mut self) -> io::Result<()> {
+    /// Ends the archive.
+    pub fn finish(mut self) -> io::Result<()> {
         self.entry("TRAILER!!!".as_ref(), 0, &[])?;
         self.file.flush()
     }

@@ -188,6 +188,21 @@ impl Running {
         }
     }
 
+    /// Waits for a line of standard error that has `text` in it, and returns the rest of the line.
+    #[track_caller]
+    pub fn wait_for_line(&mut self, text: &str) -> String {
+        self.wait_for(text);
+        crate::fleet::eventually("the end of the line", || {
+            let stderr = String::from_utf8_lossy(&self.process.stderr.bytes()).into_owned();
+            Some(stderr.split_once(text)?.1.split_once('\n')?.0.to_owned())
+        })
+    }
+
+    /// Whether the process has ended.
+    pub fn has_ended(&mut self) -> bool {
+        self.process.has_ended()
+    }
+
     /// Waits for the end.
     #[track_caller]
     pub fn wait(mut self) -> Run {

@@ -8,7 +8,7 @@ use cpuid::{CpuidTable, Features};
 use devices::GuestRam;
 use engine::{Cpu, Exit, RdpmcTrap};
 
-use crate::boot::{Format, Kernel};
+use crate::boot::Guest;
 use crate::config::{Accel, MachineConfig};
 use crate::handover::{Handover, Mode, NativeExecutor, Settings, StandIn};
 use crate::kvm::{Host, KvmVcpu, Vm};
@@ -74,13 +74,17 @@ pub trait Executor {
 }
 
 /// Picks the accelerator for this machine and guest. Under `auto`, it also says which and why.
+///
+/// `suits` says why a KVM cannot run this guest, if it cannot.
 pub fn select(
     config: &MachineConfig,
-    kernel: &Kernel,
+    guest: Guest,
+    suits: &dyn Fn(&Host) -> Result<()>,
     ram: &GuestRam,
 ) -> Result<(Accelerator, Option<String>)> {
     let mode = config.vpmu.mode;
     let kvm = |host: Host| -> Result<_> {
+        suits(&host)?;
         Ok(Accelerator::Kvm { vm: Arc::new(Vm::new(&host.kvm, ram.clone())?), host, mode })
     };
     ensure!(
@@ -102,7 +106,7 @@ pub fn select(
             let refusal = |error| anyhow!("--accel kvm cannot work: {error:#}; use --accel soft");
             let host = Host::open().map_err(refusal)?;
             if let Some(weakness) = host.weakness() {
-                if !matches!(kernel.format(), Format::Multiboot { .. }) {
+                if guest == Guest::Linux {
                     bail!(
                         "Linux will not work well under --accel kvm: {weakness}; use --accel soft"
                     );
@@ -169,7 +173,7 @@ impl Accelerator {
                 (Box::new(vcpu), *mode, host.findings.round_trip)
             }
         };
-        let ticks_per_second = 1000 * u64::from(platform.board().clock.khz());
+        let ticks_per_second = 1000 * u64::from(platform.board().clock.host_khz());
         let shortest = (round_trip * EXITS_PER_STRETCH).as_secs_f64();
         let settings = Settings {
             mode,

@@ -56,6 +56,8 @@ pub enum Tool {
     /// Show a guest's CPUID table, or check anyone's
     #[command(subcommand)]
     Cpuid(crate::cpuid_tool::CpuidCommand),
+    /// Pause, resume or save a running VM
+    Ctl(crate::ctl::Options),
     /// List the faults that --vpmu lbr,fault=NAME can stage
     Faults,
     /// Say what this host's KVM can do, and what `--accel auto` will pick
@@ -89,9 +91,22 @@ pub struct GuestOptions {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub cmdline: Option<String>,
 
+    /// Go on with the VM that `perfvisor ctl snapshot` saved in FILE
+    #[arg(long, value_name = "FILE")]
+    #[arg(conflicts_with_all = ["kernel", "initrd", "cmdline", "command"])]
+    #[arg(conflicts_with_all = ["vpmu", "overrides", "cpus", "memory", "devices", "entropy"])]
+    pub restore: Option<PathBuf>,
+
     /// Write the serial console to FILE instead of the terminal
     #[arg(long, value_name = "FILE")]
     pub console: Option<PathBuf>,
+}
+
+impl GuestOptions {
+    /// The files that the guest comes from, which no output may replace.
+    pub fn inputs(&self) -> impl Iterator<Item = &PathBuf> + Clone {
+        [&self.kernel, &self.initrd, &self.restore].into_iter().flatten()
+    }
 }
 
 impl Cli {

@@ -10,7 +10,9 @@ mod check_kernel;
 mod cli;
 mod command;
 mod config;
+mod control;
 mod cpuid_tool;
+mod ctl;
 mod diagnostics;
 mod ending;
 mod fleet;
@@ -44,7 +46,7 @@ fn run(cli: Cli) -> Result<Ending> {
     if let Some(path) = &cli.guest.console {
         host::console::refuse_overwrite("--console", path, images.clone())?;
     }
-    let inputs = cli.guest.kernel.iter().chain(&cli.guest.initrd).chain(images);
+    let inputs = cli.guest.inputs().chain(images);
     if let Some(path) = &cli.machine.stats_json {
         host::console::refuse_overwrite("--stats-json", path, inputs.clone())?;
     }
@@ -57,6 +59,7 @@ fn run(cli: Cli) -> Result<Ending> {
     match cli.tool {
         Some(Tool::CheckKernel(options)) => check_kernel::run(&options),
         Some(Tool::Cpuid(command)) => command.run(),
+        Some(Tool::Ctl(options)) => options.run(),
         Some(Tool::Faults) => cpuid_tool::list_faults(),
         Some(Tool::Doctor) => kvm::doctor::run(),
         Some(Tool::FetchKernel { series }) => command::fetch::run(series.as_deref()),

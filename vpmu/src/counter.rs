@@ -101,7 +101,7 @@ pub struct Counter {
     pub value: u64,
     pub program: Program,
     /// Whether the condition held in the last cycle, for edge detection.
-    asserted: bool,
+    pub asserted: bool,
 }
 
 impl Counter {

@@ -141,6 +141,19 @@ impl Perfmon {
         self.global_status & LBR_FRZ != 0
     }
 
+    pub fn edge_detectors(&self) -> u64 {
+        let asserted = self.counters.iter().enumerate().filter(|(_, counter)| counter.asserted);
+        asserted.fold(0, |bits, (slot, _)| bits | global_bit(slot))
+    }
+
+    pub fn set_edge_detectors(&mut self, bits: u64) -> Result<(), GeneralProtection> {
+        checked(bits, self.counter_bits())?;
+        for (slot, counter) in self.counters.iter_mut().enumerate() {
+            counter.asserted = bits & global_bit(slot) != 0;
+        }
+        Ok(())
+    }
+
     pub fn global_control(&self) -> u64 {
         self.global_control
     }

@@ -229,6 +229,17 @@ impl Vpmu {
         self.perfmon.global_control() == 0
     }
 
+    /// The counters with EDGE set whose condition held in the last cycle, as bits of
+    /// IA32_PERF_GLOBAL_CTRL. This is the only state that no MSR shows, and a snapshot needs it.
+    pub fn edge_detectors(&self) -> u64 {
+        self.perfmon.edge_detectors()
+    }
+
+    /// Restores [`edge_detectors`](Self::edge_detectors). Write the event selects first.
+    pub fn set_edge_detectors(&mut self, bits: u64) -> Result<(), GeneralProtection> {
+        self.perfmon.set_edge_detectors(bits)
+    }
+
     /// The LBR registers.
     pub fn lbr(&self) -> &LbrStack {
         &self.lbr

@@ -20,6 +20,7 @@ pub(super) const LVT_MASKED: u32 = 1 << 16;
 pub(super) const LVT_TIMER_PERIODIC: u32 = 1 << 17;
 pub(super) const ESR_SEND_ILLEGAL_VECTOR: u32 = 1 << 5;
 const ESR_RECEIVE_ILLEGAL_VECTOR: u32 = 1 << 6;
+pub(super) const ESR_BITS: u32 = ESR_SEND_ILLEGAL_VECTOR | ESR_RECEIVE_ILLEGAL_VECTOR;
 pub(super) const DFR_FLAT: u32 = 0xF << 28;
 pub(super) const FIRST_LEGAL_VECTOR: u8 = 16;
 const PRIORITY_CLASS: u8 = 0xF0;
@@ -49,9 +50,9 @@ pub struct LocalApic {
     pub(super) mode: Mode,
     page: u64,
     pub(super) registers: Registers,
-    nmi_pending: bool,
-    init_pending: bool,
-    startup: Startup,
+    pub(super) nmi_pending: bool,
+    pub(super) init_pending: bool,
+    pub(super) startup: Startup,
 }
 
 /// All that INIT resets.
@@ -74,7 +75,7 @@ pub(super) struct Registers {
 
 /// How far the CPU is through the INIT-SIPI protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Startup {
+pub(super) enum Startup {
     Waiting,
     Received { page: u8 },
     Done,
@@ -309,7 +310,7 @@ impl LocalApic {
         }
     }
 
-    fn reset_registers(&mut self) {
+    pub(super) fn reset_registers(&mut self) {
         self.registers = Registers::new(self.registers.timer.ratio);
     }
 }

@@ -7,6 +7,7 @@ mod bus;
 mod local;
 mod message;
 mod registers;
+mod state;
 #[cfg(test)]
 mod tests;
 mod timer;

@@ -33,7 +33,7 @@ pub(super) const SELF_IPI: u32 = 0x3F;
 const REGISTER_STRIDE: u64 = 16;
 const INTEGRATED_APIC_VERSION: u32 = 0x14;
 const XAPIC_ID_SHIFT: u32 = 24;
-const XAPIC_ID_BITS: u32 = 0xFF << XAPIC_ID_SHIFT;
+pub(super) const XAPIC_ID_BITS: u32 = 0xFF << XAPIC_ID_SHIFT;
 const SVR_BITS: u32 = SVR_ENABLE | VECTOR;
 /// Vector, delivery mode, destination mode, level, trigger mode and shorthand.
 const ICR_COMMAND_BITS: u32 = 0x000C_CFFF;
@@ -171,14 +171,14 @@ impl LocalApic {
         Ok(None)
     }
 
-    fn set_svr(&mut self, value: u32) {
+    pub(super) fn set_svr(&mut self, value: u32) {
         self.registers.svr = value & SVR_BITS;
         if !self.is_software_enabled() {
             self.registers.lvt.iter_mut().for_each(|entry| *entry |= LVT_MASKED);
         }
     }
 
-    fn set_lvt(&mut self, source: usize, value: u32) {
+    pub(super) fn set_lvt(&mut self, source: usize, value: u32) {
         let own_bits = match source {
             lvt::TIMER => LVT_TIMER_PERIODIC,
             lvt::THERMAL | lvt::PERFORMANCE_COUNTERS => LVT_DELIVERY_MODE,
@@ -189,7 +189,7 @@ impl LocalApic {
         self.registers.lvt[source] = value & (VECTOR | LVT_MASKED | own_bits) | forced;
     }
 
-    fn set_icr(&mut self, high: u32, low: u32) {
+    pub(super) fn set_icr(&mut self, high: u32, low: u32) {
         self.registers.icr = u64::from(high) << 32 | u64::from(low & ICR_COMMAND_BITS);
     }
 

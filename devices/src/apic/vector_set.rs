@@ -2,7 +2,7 @@
 
 /// One bit for each interrupt vector.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct VectorSet([u32; 8]);
+pub(super) struct VectorSet(pub [u32; 8]);
 
 impl VectorSet {
     pub fn contains(&self, vector: u8) -> bool {

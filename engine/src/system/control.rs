@@ -9,7 +9,7 @@ use crate::fault::Fault;
 use crate::interpret::Outcome;
 use crate::memory::paging::PHYSICAL_BITS;
 
-const CR0_DEFINED: u64 = cr0::PE
+pub(super) const CR0_DEFINED: u64 = cr0::PE
     | cr0::MP
     | cr0::EM
     | cr0::TS
@@ -20,7 +20,7 @@ const CR0_DEFINED: u64 = cr0::PE
     | cr0::CD
     | cr0::PG;
 const CR4_PAGING: u64 = cr4::PSE | cr4::PAE | cr4::PGE | cr4::SMEP | cr4::SMAP;
-const CR4_DEFINED: u64 = CR4_PAGING
+pub(super) const CR4_DEFINED: u64 = CR4_PAGING
     | cr4::TSD
     | cr4::DE
     | cr4::MCE

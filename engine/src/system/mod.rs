@@ -10,6 +10,7 @@ mod io;
 mod msr;
 mod segment;
 mod syscall;
+mod validity;
 
 use iced_x86::{Instruction, Mnemonic};
 

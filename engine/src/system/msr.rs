@@ -33,7 +33,7 @@ impl CpuState {
     }
 
     /// Whether a core MSR may be given `value`.
-    fn accepts(&self, index: u32, value: u64) -> bool {
+    pub(super) fn accepts(&self, index: u32, value: u64) -> bool {
         match index {
             msr::STAR | msr::SYSENTER_CS => true,
             msr::FMASK | msr::TSC_AUX => value >> 32 == 0,

@@ -1,4 +1,4 @@
-//! A client's socket, on which nothing waits past a deadline.
+//! A socket of the API, on which nothing waits past a deadline.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
@@ -11,18 +11,25 @@ use rustix::io::Errno;
 pub struct Connection {
     socket: File,
     deadline: Instant,
+    /// How long each transfer may wait, where that takes the place of the deadline.
+    patience: Option<Duration>,
 }
 
 impl Connection {
     /// It may be used for `time`, in all.
     pub fn new(socket: OwnedFd, time: Duration) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&socket, true)?;
-        Ok(Self { socket: socket.into(), deadline: Instant::now() + time })
+        Ok(Self { socket: socket.into(), deadline: Instant::now() + time, patience: None })
     }
 
     /// Moves the deadline to `time` from now.
     pub fn allow(&mut self, time: Duration) {
         self.deadline = Instant::now() + time;
+    }
+
+    /// From now on it may be used for any time, as long as no transfer waits for over `time`.
+    pub fn allow_each(&mut self, time: Duration) {
+        self.patience = Some(time);
     }
 
     /// Waits for at most `time`, and says whether the client has closed its end.
@@ -43,8 +50,9 @@ impl Connection {
         event: PollFlags,
         mut transfer: impl FnMut(&File) -> io::Result<usize>,
     ) -> io::Result<usize> {
+        let deadline = self.patience.map_or(self.deadline, |time| Instant::now() + time);
         loop {
-            let left = self.deadline.checked_duration_since(Instant::now());
+            let left = deadline.checked_duration_since(Instant::now());
             let left = left.ok_or(ErrorKind::TimedOut)?;
             match transfer(&self.socket) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => self.wait(event, left)?,

@@ -55,6 +55,7 @@ type Body = Box<dyn FnOnce(&mut dyn Write) -> io::Result<()>>;
 pub struct Response {
     head: Box<http::response::Builder>,
     body: Body,
+    is_unhurried: bool,
     _permit: Option<Permit>,
 }
 
@@ -70,7 +71,7 @@ impl Response {
             .header(header::CONTENT_LENGTH, length)
             .header(header::X_CONTENT_TYPE_OPTIONS, "nosniff")
             .header(header::CONNECTION, "close");
-        Self { head: Box::new(head), body: Box::new(write), _permit: None }
+        Self { head: Box::new(head), body: Box::new(write), is_unhurried: false, _permit: None }
     }
 
     pub fn bytes(content_type: &str, body: Vec<u8>) -> Self {
@@ -88,6 +89,11 @@ impl Response {
         Self { head: Box::new(self.head.header(name, value)), ..self }
     }
 
+    /// Lets the body take any time, as long as the client keeps reading.
+    pub fn unhurried(self) -> Self {
+        Self { is_unhurried: true, ..self }
+    }
+
     /// Keeps `permit` until the response has been sent, or given up.
     pub fn holding(self, permit: Permit) -> Self {
         Self { _permit: Some(permit), ..self }
@@ -103,6 +109,9 @@ pub fn serve(
         Ok((message, reply)) => {
             let response = answer(&Request { message, connection: &connection });
             connection.allow(RESPONSE_TIME);
+            if response.is_unhurried {
+                connection.allow_each(RESPONSE_TIME);
+            }
             send(&mut connection, reply, response)
         }
         Err(status) => refuse(connection, status),

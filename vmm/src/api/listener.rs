@@ -1,6 +1,5 @@
 //! Where the API listens, and the thread that accepts its clients.
 
-use std::fs;
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::os::fd::OwnedFd;
@@ -11,6 +10,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
+use std::{fmt, fs};
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::Mode;
@@ -45,6 +45,15 @@ impl FromStr for Endpoint {
                 Ok(Self::Unix(text.into()))
             }
             None => Err("expected IP:PORT, such as 127.0.0.1:6060, or a socket's path"),
+        }
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp(address) => write!(f, "{address}"),
+            Self::Unix(path) => write!(f, "{path:?}"),
         }
     }
 }

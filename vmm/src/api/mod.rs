@@ -1,7 +1,8 @@
 //! `--api`: a small HTTP server, with a thread and one request for each connection.
 //!
-//! No vCPU ever waits for it. A client gets a bounded share of threads, memory and time.
+//! No vCPU waits for it, unless it is asked to pause. A client gets a bounded share of threads, memory and time.
 
+pub mod client;
 mod connection;
 mod http;
 mod listener;
@@ -50,6 +51,8 @@ pub enum Access {
     Public,
     /// Whoever has the token, or with no token set, whoever can connect.
     Read,
+    /// Whoever has the token, or with no token set, whoever owns the Unix socket.
+    Control,
 }
 
 /// How a server knows its clients.
@@ -69,6 +72,11 @@ impl Gate {
                 let reason = "send the token, as Authorization: Bearer TOKEN";
                 Err(Response::text(StatusCode::UNAUTHORIZED, reason)
                     .with_header(header::WWW_AUTHENTICATE, "Bearer"))
+            }
+            Self::Loopback if access == Access::Control => {
+                let reason = "any local user can reach this port, so it does not control the VM; \
+                              give the VM's --api a socket's path, or add --api-token-file";
+                Err(Response::text(StatusCode::FORBIDDEN, reason))
             }
             // A web page can have its own site's name resolve to loopback, and then read the answers.
             Self::Loopback if !request.header(header::HOST).is_none_or(is_local_name) => {

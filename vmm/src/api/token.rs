@@ -26,6 +26,11 @@ impl Token {
         Ok(Self(token.into()))
     }
 
+    /// The value of an `Authorization` header that has it.
+    pub fn authorization(&self) -> String {
+        format!("Bearer {}", String::from_utf8_lossy(&self.0))
+    }
+
     /// Whether an `Authorization` header has it. The time taken does not show how near a guess was.
     pub fn is_in(&self, authorization: Option<&str>) -> bool {
         let Some((scheme, given)) = authorization.and_then(|text| text.split_once(' ')) else {

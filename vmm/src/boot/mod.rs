@@ -30,6 +30,24 @@ pub struct Boot {
     pub cmdline: String,
 }
 
+/// What kind of guest a machine runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Guest {
+    Builtin,
+    Multiboot,
+    Linux,
+}
+
+impl Guest {
+    pub fn of(kernel: &Kernel) -> Self {
+        match kernel.format() {
+            Format::BzImage | Format::Vmlinux => Self::Linux,
+            Format::Multiboot { .. } if kernel.bytes() == guest_images::BUILTIN => Self::Builtin,
+            Format::Multiboot { .. } => Self::Multiboot,
+        }
+    }
+}
+
 /// A guest that is ready to run.
 pub struct Loaded {
     /// The state of the first vCPU.

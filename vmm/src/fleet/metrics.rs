@@ -59,7 +59,7 @@ impl Metrics {
             vcpus.push(Arc::default());
             Publisher(Arc::clone(&vcpus[index]))
         });
-        let ticks_per_second = 1e3 * f64::from(machine.clock().khz());
+        let ticks_per_second = 1e3 * f64::from(machine.clock().host_khz());
         Self { vcpus, recaller: machine.recaller(), ticks_per_second, profiler, labels }
     }
 

@@ -19,7 +19,8 @@ pub use self::options::FleetOptions;
 use self::routes::Routes;
 use self::sampling::{Ram, SamplerProbe};
 use crate::api::{Listener, Server};
-use crate::boot::{Format, Kernel};
+use crate::boot::{Guest, Kernel};
+use crate::control::Control;
 use crate::machine::Machine;
 
 /// All that `--profile` and `--api` have set going.
@@ -35,7 +36,7 @@ impl Fleet {
     pub fn attach(
         machine: &mut Machine,
         options: &FleetOptions,
-        kernel: &Kernel,
+        kernel: Option<&Kernel>,
     ) -> Result<Option<Self>> {
         if options.profile.is_empty() && options.api.is_none() {
             return Ok(None);
@@ -65,7 +66,8 @@ impl Fleet {
                 fleet.discovery = Some(Entry::publish(folder, address, &options.label)?);
             }
             let metrics = Metrics::attach(machine, profiler.clone(), options.label.clone());
-            let routes = Arc::new(Routes::new(profiler, metrics));
+            let control = Control::new(machine.pauser(), options.paused);
+            let routes = Arc::new(Routes::new(profiler, metrics, control));
             fleet.api = Some((listener.serve(routes.clone())?, routes));
         }
         Ok(Some(fleet))
@@ -87,12 +89,12 @@ impl Fleet {
     }
 }
 
-fn load_symbols(options: &FleetOptions, kernel: &Kernel) -> Result<Symbols> {
+fn load_symbols(options: &FleetOptions, kernel: Option<&Kernel>) -> Result<Symbols> {
     let mut symbols = Symbols::default();
     for path in &options.symbols {
         symbols.add(path).with_context(|| format!("cannot use {path:?} for --symbols"))?;
     }
-    if matches!(kernel.format(), Format::Multiboot { .. }) {
+    if let Some(kernel) = kernel.filter(|kernel| Guest::of(kernel) != Guest::Linux) {
         symbols.set_standalone_guest("guest", kernel.bytes());
     }
     Ok(symbols)

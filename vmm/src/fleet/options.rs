@@ -41,13 +41,17 @@ pub struct FleetOptions {
     #[arg(long, value_name = "KEY=VALUE", requires = "readers")]
     pub label: Vec<Label>,
 
-    /// Serve profiles and metrics over HTTP, at IP:PORT or on a Unix socket
+    /// Serve profiles, metrics and `perfvisor ctl` over HTTP, at IP:PORT or on a Unix socket
     #[arg(long, value_name = "ADDR|PATH")]
     pub api: Option<Endpoint>,
 
     /// Have the API ask for the bearer token in FILE; needed for any address but loopback
     #[arg(long, value_name = "FILE", requires = "api")]
     pub api_token_file: Option<PathBuf>,
+
+    /// Start with the guest paused, until `perfvisor ctl resume`
+    #[arg(long, requires = "api")]
+    pub paused: bool,
 
     /// Keep a Prometheus file-discovery entry for the API in DIR, while the VM lives
     #[arg(long, value_name = "DIR", requires = "api")]
@@ -63,6 +67,13 @@ impl FleetOptions {
                 bail!("--label {} is given twice; keep one", label.key());
             }
         }
+        ensure!(
+            !self.paused
+                || self.api_token_file.is_some()
+                || matches!(self.api, Some(Endpoint::Unix(_))),
+            "nobody could resume a guest that is --paused; give --api a socket's path, or add \
+             --api-token-file"
+        );
         ensure!(
             self.discovery_dir.is_none() || !matches!(self.api, Some(Endpoint::Unix(_))),
             "Prometheus cannot scrape a Unix socket; with --discovery-dir, use --api 127.0.0.1:0"

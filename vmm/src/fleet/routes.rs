@@ -1,4 +1,4 @@
-//! The API's routes for profiles and metrics.
+//! The API's routes, and the handlers of those for profiles and metrics.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,6 +9,7 @@ use profile::Profiler;
 
 use super::metrics::Metrics;
 use crate::api::{Access, Permit, Quota, Request, Response, Route, Service, StatusCode};
+use crate::control::{self, Control};
 
 /// As in Go's `net/http/pprof`.
 const DEFAULT_SECONDS: u64 = 30;
@@ -23,6 +24,7 @@ const BINARY: &str = "application/octet-stream";
 pub struct Routes {
     profiler: Profiler,
     metrics: Metrics,
+    control: Control,
     recordings: Arc<Quota>,
     is_closing: AtomicBool,
 }
@@ -37,14 +39,18 @@ impl Service for Routes {
         Route::post("/debug/pprof/symbol", Access::Read, |_, _| {
             Ok(Response::text(StatusCode::OK, "num_symbols: 0"))
         }),
+        Route::post(control::PAUSE, Access::Control, |it, request| it.control.pause(request)),
+        Route::post(control::RESUME, Access::Control, |it, request| it.control.resume(request)),
+        Route::post(control::SNAPSHOT, Access::Control, |it, request| it.control.snapshot(request)),
     ];
 }
 
 impl Routes {
-    pub fn new(profiler: Profiler, metrics: Metrics) -> Self {
+    pub fn new(profiler: Profiler, metrics: Metrics, control: Control) -> Self {
         Self {
             profiler,
             metrics,
+            control,
             recordings: Quota::new(MOST_RECORDINGS),
             is_closing: false.into(),
         }

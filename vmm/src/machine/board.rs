@@ -15,8 +15,7 @@ use devices::traffic::{Flow, Traffic};
 use devices::{GuestRam, guest_log, lock};
 
 use super::layout::{IO_APIC, PCI_ECAM};
-use super::{Clock, HaltWatch, Pauser, Stopper};
-use crate::boot::PanicSignal;
+use super::{Blueprint, Clock, HaltWatch, Pauser, Stopper};
 use crate::ending::Ending;
 use crate::vcpu::Doorbell;
 
@@ -27,6 +26,7 @@ const POST_CODE_PORT: u16 = 0x80;
 
 /// Everything in a machine but its cores.
 pub struct Board {
+    pub(super) blueprint: Blueprint,
     pub ram: GuestRam,
     pub clock: Clock,
     pub stopper: Stopper,
@@ -41,7 +41,6 @@ pub struct Board {
     pub(super) serial: Mutex<Serial>,
     pub(super) rtc: Mutex<Rtc>,
     pub(super) fw_cfg: Mutex<FwCfg>,
-    pub(super) panic_signal: PanicSignal,
 }
 
 impl Board {
@@ -129,7 +128,7 @@ impl Board {
     fn ending_for(&self, request: Request) -> Ending {
         match request {
             Request::PowerOff => Ending::PowerOff,
-            Request::Reset if self.panic_signal.is_raised(&self.ram) => Ending::Panic,
+            Request::Reset if self.blueprint.panic_signal.is_raised(&self.ram) => Ending::Panic,
             Request::Reset => Ending::Reset,
             Request::Panic => Ending::Panic,
             Request::Exit { status } => Ending::Status(status),

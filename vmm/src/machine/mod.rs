@@ -1,12 +1,14 @@
 //! Puts a machine together and runs it.
 
+mod blueprint;
 mod board;
 mod clock;
 mod event_loop;
 mod halt_watch;
 pub mod layout;
-#[allow(dead_code)]
 mod pause;
+mod restore;
+mod save;
 mod stop;
 
 use std::io::{self, Write};
@@ -32,21 +34,24 @@ use vpmu::Vpmu;
 
 pub use board::Board;
 pub use clock::{Calibration, Clock, host_tsc, ordered_host_tsc};
-#[allow(unused_imports)]
 pub use pause::{Hold, PauseError, Pauser, Still};
+pub use save::Snapshot;
 pub use stop::Stopper;
 
+use self::blueprint::Blueprint;
 use self::event_loop::{EventLoop, SignalHandler};
 use self::halt_watch::HaltWatch;
 use crate::accel::{self, Accelerator};
-use crate::boot::{self, Boot};
+use crate::boot::{self, Boot, Guest, Kernel};
 use crate::config::{MachineConfig, MemorySize};
 use crate::ending::Ending;
 use crate::fleet::Fleet;
 use crate::host::console::Spool;
 use crate::host::terminal::Keyboard;
 use crate::stats::StatsOutput;
-use crate::vcpu::{Doorbell, Msrs, Probe, Probes, Recaller, Vcpu, VcpuPlatform, spawn_pool};
+use crate::vcpu::{
+    Doorbell, Msrs, Probe, Probes, Recaller, Restored, Vcpu, VcpuPlatform, spawn_pool,
+};
 
 /// The host's end of the serial port.
 pub struct Console {
@@ -64,9 +69,7 @@ pub struct Machine {
     choice: Option<String>,
     threads: Option<u32>,
     stats_output: StatsOutput,
-    model: CpuModel,
-    cpuid: Arc<CpuidTable>,
-    entry: CpuState,
+    start: Start,
     spool: Spool,
     timeout: Option<Duration>,
     signal_handler: Option<SignalHandler>,
@@ -75,32 +78,76 @@ pub struct Machine {
     fleet: Option<Fleet>,
 }
 
+/// How the vCPUs begin.
+enum Start {
+    /// The first in this state, and the others waiting for it.
+    Boot(Box<CpuState>),
+    /// Each where a snapshot left it, at this time.
+    Resume { tsc: u64, vcpus: Vec<Restored> },
+}
+
+/// What this host gives a machine.
+struct Host {
+    ram: GuestRam,
+    clock: Clock,
+    accelerator: Accelerator,
+    choice: Option<String>,
+}
+
+impl Host {
+    fn new(ram: GuestRam, clock: Clock, accelerator: Accelerator, choice: Option<String>) -> Self {
+        let clock =
+            if accelerator.lacks_hardware_support() { clock.without_offset() } else { clock };
+        choice.iter().for_each(|choice| log::info!("{choice}"));
+        Self { ram, clock, accelerator, choice }
+    }
+}
+
 impl Machine {
     /// Builds the machine and loads the guest.
     pub fn new(config: &MachineConfig, boot: Boot) -> Result<Self> {
         let calibration = Calibration::start();
         let ram = allocate_ram(config.memory)?;
         let loaded = boot::load(&boot, config, &ram)?;
-        let (accelerator, choice) = accel::select(config, &boot.kernel, &ram)?;
-        let clock = calibration.finish();
-        let clock =
-            if accelerator.lacks_hardware_support() { clock.without_offset() } else { clock };
-        choice.iter().for_each(|choice| log::info!("{choice}"));
+        let guest = Guest::of(&boot.kernel);
+        let (accelerator, choice) = accel::select(config, guest, &|_| Ok(()), &ram)?;
+        let host = Host::new(ram, calibration.finish(), accelerator, choice);
+        let (tsc_khz, features) = (host.clock.khz(), host.accelerator.features());
+        let model = CpuModel::new(config.vpmu.model, config.cpus, tsc_khz, features);
+        let blueprint = Blueprint {
+            config: config.clone(),
+            guest,
+            panic_signal: loaded.panic_signal,
+            pmu: *model.pmu(),
+            cpuid: config.cpuid.table(&model)?.into(),
+            arch_capabilities: host.accelerator.arch_capabilities(),
+            tsc_khz,
+        };
+        Self::assemble(blueprint, host, Start::Boot(loaded.entry.into()), Some(&boot.kernel))
+    }
 
-        let model =
-            CpuModel::new(config.vpmu.model, config.cpus, clock.khz(), accelerator.features());
-        let cpuid = config.cpuid.table(&model)?;
+    /// Builds the board and plugs in the devices, all as they are at power-on.
+    fn assemble(
+        blueprint: Blueprint,
+        host: Host,
+        start: Start,
+        kernel: Option<&Kernel>,
+    ) -> Result<Self> {
+        let Host { ram, clock, accelerator, choice } = host;
+        let config = &blueprint.config.clone();
         log::info!(
             "{} vCPUs at {} kHz, {} of RAM, vPMU {}",
             config.cpus,
             clock.khz(),
             config.memory,
-            model.pmu()
+            blueprint.pmu
         );
 
         let doorbells: Arc<[Doorbell]> = (0..config.cpus).map(|_| Doorbell::default()).collect();
         let ring = doorbells.clone();
-        let apics = ApicBus::new(config.cpus, crystal_ratio(&cpuid)?, move |cpu| ring[cpu].ring());
+        let apics = ApicBus::new(config.cpus, crystal_ratio(&blueprint.cpuid)?, move |cpu| {
+            ring[cpu].ring()
+        });
         let apics = Arc::new(apics);
         let ioapic = Arc::new(IoApic::new(apics.clone()));
         let spool = Spool::default();
@@ -120,7 +167,7 @@ impl Machine {
             serial: Mutex::new(Serial::new(Box::new(spool.clone()), move || serial_line.pulse())),
             rtc: Mutex::default(),
             fw_cfg: Mutex::new(FwCfg::new(config.memory.bytes(), config.cpus.try_into()?)),
-            panic_signal: loaded.panic_signal,
+            blueprint,
         };
         let mut machine = Self {
             board,
@@ -128,16 +175,14 @@ impl Machine {
             choice,
             threads: config.threads.filter(|&threads| threads < config.cpus),
             stats_output: StatsOutput::open(config)?,
-            model,
-            cpuid: Arc::new(cpuid),
-            entry: loaded.entry,
+            start,
             spool,
             timeout: config.timeout,
             signal_handler: None,
             probes: (0..config.cpus).map(|_| Vec::new()).collect(),
             fleet: None,
         };
-        machine.fleet = Fleet::attach(&mut machine, &config.fleet, &boot.kernel)?;
+        machine.fleet = Fleet::attach(&mut machine, &config.fleet, kernel)?;
         crate::profilers::plug_in(&mut machine, &config.devices)?;
         crate::peripherals::plug_in(&mut machine, &config.peripherals)?;
         Ok(machine)
@@ -168,6 +213,11 @@ impl Machine {
         self.board.clock
     }
 
+    /// What kind of guest it has.
+    pub fn guest(&self) -> Guest {
+        self.board.blueprint.guest
+    }
+
     /// What `--accel auto` took, and why. It has been logged, for those who asked with `-v`.
     pub fn accel_choice(&self) -> Option<&str> {
         self.choice.as_deref()
@@ -184,7 +234,6 @@ impl Machine {
     }
 
     /// A handle with which any thread can pause the machine.
-    #[allow(dead_code)]
     pub fn pauser(&self) -> Pauser {
         self.board.pauser.clone()
     }
@@ -248,6 +297,10 @@ impl Machine {
             }
         }
         sandbox::seal(role).context("cannot confine the main thread")?;
+        if board.pauser.is_requested() {
+            // The guest starts paused, and its clock and devices stop only once someone waits.
+            let _ = board.pauser.hold().wait();
+        }
         let ending = events.wait_for_ending(signal_handler, || board.halts.look())?;
 
         board.doorbells.iter().for_each(Doorbell::ring);
@@ -257,7 +310,8 @@ impl Machine {
         let ending = events.wind_down(ending, is_done)?;
         drop(keyboard);
         let finished = threads.into_iter().filter(JoinHandle::is_finished);
-        stats_output.write(finished.filter_map(|thread| thread.join().ok()), board.clock.khz())?;
+        stats_output
+            .write(finished.filter_map(|thread| thread.join().ok()), board.clock.host_khz())?;
         // The guest's last words may be the ones that could not be written.
         let late_failure = writer.is_finished().then(|| writer.join().ok()?.err()).flatten();
         Ok(match (ending, late_failure) {
@@ -282,21 +336,23 @@ impl Machine {
             }
         });
 
-        let msrs = Msrs::new(self.model.pmu(), self.accelerator.arch_capabilities());
-        let mut entry = Some(self.entry);
+        let Blueprint { pmu, cpuid, arch_capabilities, .. } = &board.blueprint;
+        let msrs = Msrs::new(pmu, *arch_capabilities);
+        let mut entry = match &self.start {
+            Start::Boot(entry) => Some(CpuState::clone(entry)),
+            Start::Resume { .. } => None,
+        };
         let vcpus = self.probes.into_iter().enumerate().map(|(index, probes)| {
-            let pmu = Vpmu::new(self.model.pmu());
-            let cpu = Cpu::new(ram.clone(), self.cpuid.clone(), pmu, index as u32);
+            let cpu = Cpu::new(ram.clone(), cpuid.clone(), Vpmu::new(pmu), index as u32);
             let platform = VcpuPlatform::new(board.clone(), index, msrs.clone());
-            Vcpu::new(
-                cpu,
-                self.cpuid.clone(),
-                platform,
-                entry.take(),
-                Probes::new(probes.into_iter()),
-            )
+            Vcpu::new(cpu, cpuid.clone(), platform, entry.take(), Probes::new(probes.into_iter()))
         });
-        let vcpus = vcpus.collect();
+        let mut vcpus: Vec<_> = vcpus.collect();
+        if let Start::Resume { tsc, vcpus: saved } = self.start {
+            board.clock.set(tsc);
+            vcpus.iter_mut().zip(saved).for_each(|(vcpu, saved)| vcpu.restore(saved));
+            board.pci.resume();
+        }
         (board, vcpus)
     }
 }

@@ -88,8 +88,8 @@ impl Pauser {
         numbers.into_iter().map(take).collect()
     }
 
-    /// Lets the parked vCPUs go, to finish.
-    pub(super) fn end(&self) {
+    /// Says that the run is over, and lets the parked vCPUs go.
+    pub fn end(&self) {
         lock(&self.0.state).has_ended = true;
         self.0.changed.notify_all();
     }
@@ -152,6 +152,11 @@ pub struct Still {
 impl Still {
     pub fn board(&self) -> &Board {
         self.vcpus[0].board()
+    }
+
+    /// The guest's TSC.
+    pub fn time(&self) -> u64 {
+        self.stopped_at
     }
 
     /// Calls `visit` on the vCPUs. All of their state is in their `Cpu`s, and the engine may run

@@ -41,6 +41,14 @@ impl PeripheralOptions {
         drivers.into_iter().filter_map(|(is_wanted, name)| is_wanted.then_some(name))
     }
 
+    /// The options that give the guest something of the host's, as a user would write them.
+    pub fn attachments(&self) -> Vec<String> {
+        let disks = self.disks.iter().map(|DiskConfig { path, is_read_only }| {
+            format!("--disk {}{}", path.display(), if *is_read_only { ",ro" } else { "" })
+        });
+        disks.chain(self.nets.iter().map(|net| format!("--net tap={}", net.tap))).collect()
+    }
+
     pub fn images(&self) -> impl Iterator<Item = &PathBuf> + Clone {
         self.disks.iter().map(|disk| &disk.path)
     }

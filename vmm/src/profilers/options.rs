@@ -1,5 +1,6 @@
 //! The value of `--device`: a device's name, and what the host lets the guest do with it.
 
+use std::fmt;
 use std::str::FromStr;
 
 use anyhow::Result;
@@ -46,6 +47,14 @@ impl DeviceConfig {
             _ => return Err(format!("write {name}=on or {name}=off")),
         }
         Ok(())
+    }
+}
+
+impl fmt::Display for DeviceConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.kind.name)?;
+        let mut forbidden = self.given.iter().filter(|(_, is_allowed)| !is_allowed);
+        forbidden.try_for_each(|(name, _)| write!(f, ",{name}=off"))
     }
 }
 

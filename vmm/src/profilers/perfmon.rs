@@ -42,7 +42,7 @@ impl Probe for Publisher {
 
     fn observe(&mut self, cpu: &Cpu, stats: &Stats) {
         let nanoseconds =
-            |ticks: u64| (u128::from(ticks) * 1_000_000 / u128::from(self.clock.khz())) as u64;
+            |ticks: u64| (u128::from(ticks) * 1_000_000 / u128::from(self.clock.host_khz())) as u64;
         let run_ticks = stats.engine_ticks + stats.native_ticks + stats.switch_ticks;
         for (total, value) in [
             (Total::RunTime, nanoseconds(run_ticks)),

@@ -7,6 +7,7 @@ mod platform;
 mod pool;
 mod probe;
 mod rest;
+mod saved;
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -25,6 +26,7 @@ pub use msr::Msrs;
 pub use platform::VcpuPlatform;
 pub use pool::spawn_pool;
 pub use probe::{Probe, Probes, Recaller, Tick};
+pub use saved::Restored;
 
 use crate::accel::{Accelerator, Executor};
 use crate::ending::Ending;
@@ -84,6 +86,7 @@ impl Vcpu {
                     self = Self::park(&pauser, vec![self]).pop().expect("it comes back");
                 }
             }
+            pauser.end();
             self.finish()
         })
     }

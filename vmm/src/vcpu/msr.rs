@@ -81,6 +81,16 @@ impl Msrs {
         })
     }
 
+    /// The number and value of each MSR that remembers a write.
+    pub fn writable(&self) -> impl Iterator<Item = (u32, u64)> {
+        let mtrrs = (IA32_MTRR_PHYSBASE0..).zip(self.variable_mtrrs);
+        mtrrs.chain([
+            (IA32_MTRR_DEF_TYPE, self.mtrr_def_type),
+            (IA32_MISC_ENABLE, self.misc_enable),
+            (IA32_MCG_STATUS, self.mcg_status),
+        ])
+    }
+
     pub fn write(&mut self, msr: u32, value: u64) -> Result<(), GeneralProtection> {
         let (register, allowed) = match msr {
             // Software clears it, and CPUID then loads the revision again.

@@ -76,6 +76,11 @@ impl VcpuPlatform {
         self.alarm = alarm;
     }
 
+    /// The MSRs that a snapshot holds, and IA32_TSC_ADJUST.
+    pub(super) fn registers(&mut self) -> (&mut Msrs, &mut u64) {
+        (&mut self.msrs, &mut self.tsc_adjust)
+    }
+
     pub(super) fn set_parked(&mut self, is_parked: bool) {
         self.is_parked = is_parked;
     }
@@ -217,7 +222,7 @@ impl Platform for VcpuPlatform {
     }
 
     fn tsc(&mut self) -> u64 {
-        ordered_host_tsc().wrapping_add(self.tsc_offset())
+        self.board.clock.scale(ordered_host_tsc()).wrapping_add(self.tsc_offset())
     }
 
     fn cr8(&mut self) -> u8 {

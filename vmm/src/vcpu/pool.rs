@@ -152,7 +152,7 @@ impl Executor for Turn {
         stats: &mut Stats,
     ) -> Result<Exit> {
         let (pauses, start) = (cpu.handover.pauses, host_tsc());
-        let end = start + u64::from(platform.board().clock.khz());
+        let end = start + u64::from(platform.board().clock.host_khz());
         let exit = cpu.run_until(platform, u64::MAX, &mut |cpu| {
             cpu.handover.pauses != pauses || host_tsc() >= end
         });

@@ -27,8 +27,19 @@ impl Vcpu {
         vcpus
     }
 
+    /// Gives the guest back the byte that this vCPU's RDPMC trap displaces, if it has one.
+    pub fn lift_trap(&mut self) -> bool {
+        self.rdpmc_trap.take().is_some()
+    }
+
+    /// Undoes [`lift_trap`](Self::lift_trap). The engine serves the trap under any executor.
+    pub fn plant_trap(&mut self) {
+        self.rdpmc_trap = self.cpu.trap_rdpmc();
+        self.keep_trap_a_while();
+    }
+
     /// The vCPU may have stopped with a #GP on its stack that the trap has yet to take back.
-    pub(super) fn keep_trap_a_while(&mut self) {
+    fn keep_trap_a_while(&mut self) {
         let clock = self.board().clock;
         self.trap_until = clock.now().saturating_add(TRAP_MILLISECONDS * u64::from(clock.khz()));
     }

@@ -1,0 +1,88 @@
+//! Linux, moved while perf records.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use perfvisor_tests::rig::Archive;
+use perfvisor_tests::{Kernel, Missing, Scratch, Series, host, need, perf, tool};
+
+use crate::support::{Saved, ctl, lbrs, perfvisor, serve, stop};
+
+const CALL_STACK: u64 = 1 << 3;
+const CMDLINE: &str = "quiet cryptomgr.notests";
+
+/// The guest has no way out but its console, so its results go there as an archive in base64.
+fn build_initrd(scratch: &Scratch, turns: u32, period: u32) -> Result<PathBuf, Missing> {
+    let init = format!(
+        "#!/bin/busybox sh
+        /bin/busybox --install -s /bin; export PATH=/bin
+        mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t devtmpfs dev /dev; cd /tmp
+        echo 0 > /proc/sys/kernel/perf_cpu_time_max_percent
+        perf record -N -B --no-bpf-event -e cycles:u -c {period} --call-graph lbr -o chains.data \
+            chains {turns} & perf=$!
+        until pidof chains | grep -q ' '; do sleep 0.1; done
+        for tick in $(seq 1000); do echo tick $tick.; usleep 50000; done & ticker=$!
+        wait $perf; echo status $?; kill $ticker
+        dmesg > dmesg; dmesg -n 1
+        echo results; tar c chains.data dmesg | gzip | base64; echo end of results
+        poweroff -f"
+    );
+    let (busybox, perf, path) = (tool("busybox")?, tool("perf")?, scratch.join("initrd"));
+    let mut archive = Archive::create(&path).unwrap();
+    archive.file("/init", init.as_bytes()).unwrap();
+    for folder in ["/proc", "/sys", "/dev", "/tmp"] {
+        archive.folder(folder.as_ref()).unwrap();
+    }
+    archive.program("/bin/busybox", &busybox).unwrap();
+    archive.program("/bin/perf", &perf).unwrap();
+    archive.program("/bin/chains", &perf::build_chains(scratch)).unwrap();
+    archive.finish().unwrap();
+    Ok(path)
+}
+
+/// Checks all that the guest printed, across every process that ran it.
+#[track_caller]
+fn check_results(scratch: &Scratch, console: &str) {
+    let console = console.replace('\r', "");
+    let (log, rest) = console.split_once("results\n").expect(&console);
+    assert!(log.contains("status 0\n"), "{log}");
+    let ticks: Vec<_> = log.lines().filter(|line| line.starts_with("tick ")).collect();
+    let expected: Vec<_> = (1..=ticks.len()).map(|tick| format!("tick {tick}.")).collect();
+    assert_eq!(ticks, expected);
+
+    scratch.write("results", rest.split_once("end of").unwrap().0);
+    let unpack = ["-ec", "base64 -d results | tar xz"];
+    host(Command::new("sh").args(unpack).current_dir(scratch.path())).success();
+    perf::assert_true_call_chains(&scratch.join("chains"), &scratch.join("chains.data"));
+    let dmesg = fs::read_to_string(scratch.join("dmesg")).unwrap();
+    perf::assert_clean_log(&dmesg);
+    assert!(!dmesg.contains("unstable") && !dmesg.contains("soft lockup"), "{dmesg}");
+}
+
+fn is_recording_calls(snapshot: PathBuf) -> bool {
+    let is_deep = |(control, records)| control & CALL_STACK != 0 && records >= 4;
+    Saved::read(snapshot).states("pmu").into_iter().map(lbrs).any(is_deep)
+}
+
+#[test]
+fn perf_records_true_call_chains_across_moves() {
+    let (kernel, scratch) = (need!(Kernel::find(Series::V6_12)), Scratch::new());
+    need!(build_initrd(&scratch, 20_000, 500_009));
+    let boot =
+        perfvisor(&scratch, "--accel soft --vpmu lbr --cpus 3 --memory 256M --initrd initrd");
+    let boot = boot.args(["--cmdline", CMDLINE, "--kernel"]).arg(kernel.image());
+    let (mut vm, mut console, mut caught) = (serve(&scratch, boot), String::new(), 0);
+    for host in ["--threads 2", "--accel stand-in", "--accel soft", "--accel soft"] {
+        // A timer interrupt has come in this process, and so has the console's.
+        vm.wait_for("tick ");
+        ctl(&scratch, "pause").success();
+        ctl(&scratch, "snapshot linux").success();
+        console += &stop(vm);
+        caught += u32::from(is_recording_calls(scratch.join("linux")));
+        vm = serve(&scratch, perfvisor(&scratch, &format!("--restore linux {host}")));
+    }
+    assert!(!console.contains("status"), "perf had finished before the last move\n{console}");
+    println!("{caught} of 4 snapshots had a call stack in a vCPU's LBRs");
+    check_results(&scratch, &(console + &vm.wait().success().stdout()));
+}

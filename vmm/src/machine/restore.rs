@@ -1,0 +1,100 @@
+//! Builds a machine from a snapshot, which is trusted no more than a guest is.
+
+use std::io::{BufRead, Seek};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use devices::ioapic::EdgeLine;
+use devices::serial::{self, Serial};
+use devices::{GuestRam, lock};
+use snapshot::{Reader, Sections};
+use vm_memory::{Bytes, GuestAddress};
+
+use super::save::ClockState;
+use super::{Blueprint, Calibration, Host, Machine, Start, allocate_ram};
+use crate::accel;
+use crate::config::MachineConfig;
+use crate::vcpu::{Msrs, Restored};
+
+impl Machine {
+    /// The machine in `file`, ready to run on. `config` gives what belongs to this host.
+    pub fn restore(config: &MachineConfig, mut file: impl BufRead + Seek) -> Result<Self> {
+        let calibration = Calibration::start();
+        // A damaged file is refused before it has taken any memory.
+        snapshot::verify(&mut file)?;
+        let mut reader = Reader::new(file)?;
+        let mut sections = Sections::from(reader.state()?);
+        let blueprint = Blueprint::restore(&mut sections, config)?;
+        let ClockState { tsc } = sections.decode()?;
+        let msrs = Msrs::new(&blueprint.pmu, blueprint.arch_capabilities);
+        let read_vcpu = |index| {
+            Restored::read(&mut sections, &blueprint.cpuid, &blueprint.pmu, msrs.clone())
+                .with_context(|| format!("in vCPU {index}"))
+        };
+        let vcpus = (0..blueprint.config.cpus).map(read_vcpu).collect::<Result<_>>()?;
+
+        let host = Host::for_saved(&blueprint, calibration)?;
+        load_ram(&host.ram, &mut reader)?;
+        host.clock.set(tsc);
+        let jump = if host.clock.can_stop() { 0 } else { host.clock.now().wrapping_sub(tsc) };
+        let machine = Self::assemble(blueprint, host, Start::Resume { tsc, vcpus }, None)?;
+        machine.restore_devices(&mut sections, jump as i64)?;
+        sections.finish()?;
+        Ok(machine)
+    }
+
+    /// Leaves the PCI devices paused, until the machine runs.
+    fn restore_devices(&self, sections: &mut Sections, jump: i64) -> Result<()> {
+        let board = &self.board;
+        // The UART repeats an interrupt that is outstanding. The I/O APIC is still masked, and so
+        // does not: if that interrupt has yet to be taken, it is in a local APIC's state.
+        let line = EdgeLine::new(board.ioapic.clone(), serial::IRQ);
+        let (output, saved) = (Box::new(self.spool.clone()), sections.take("serial")?);
+        *lock(&board.serial) = Serial::restore(&saved, output, move || line.pulse())?;
+        board.ioapic.restore(&sections.take("ioapic")?)?;
+        for cpu in 0..board.doorbells.len() {
+            board.apics.apic(cpu).restore(&sections.take("apic")?, jump)?;
+        }
+        lock(&board.rtc).restore(&sections.take("rtc")?)?;
+        lock(&board.fw_cfg).restore(&sections.take("fw-cfg")?)?;
+        board.pci.pause();
+        Ok(board.pci.restore(sections)?)
+    }
+}
+
+impl Host {
+    /// Finds an executor that can keep every promise that the guest has had.
+    fn for_saved(blueprint: &Blueprint, calibration: Calibration) -> Result<Self> {
+        let ram = allocate_ram(blueprint.config.memory)?;
+        let clock = calibration.finish().at_rate(blueprint.tsc_khz);
+        blueprint
+            .require_features("this host", cpuid::Features::host())
+            .map_err(|error| anyhow!("{error}; restore it on a host like the one that saved it"))?;
+        let suits = |kvm: &crate::kvm::Host| {
+            ensure!(
+                !clock.is_scaled(),
+                "the guest's TSC runs at {} kHz and this host's at {}, and only the engine scales it",
+                clock.khz(),
+                clock.host_khz()
+            );
+            blueprint.require_features("this host's KVM", kvm.features)
+        };
+        let (accelerator, choice) =
+            accel::select(&blueprint.config, blueprint.guest, &suits, &ram)?;
+        let exposures = blueprint.arch_capabilities & !accelerator.arch_capabilities();
+        if exposures != 0 && accelerator.runs_natively() {
+            log::warn!(
+                "the guest was told that it needs no mitigation for some CPU flaws \
+                 (IA32_ARCH_CAPABILITIES bits {exposures:#x}), and this host's KVM does not say so"
+            );
+        }
+        Ok(Self::new(ram, clock, accelerator, choice))
+    }
+}
+
+fn load_ram(ram: &GuestRam, reader: &mut Reader<impl BufRead>) -> Result<()> {
+    while let Some((address, bytes)) = reader.ram()? {
+        ram.write_slice(bytes, GuestAddress(address))
+            .map_err(|_| anyhow!("it has memory at {address:#x}, where its machine has none"))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,117 @@
+//! Saves a machine that is still.
+
+use std::io::{self, BufWriter, Write};
+
+use anyhow::Result;
+use devices::{GuestRam, lock};
+use serde::{Deserialize, Serialize};
+use snapshot::{MAX_RAM_RUN, Section, State, Writer};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
+
+use super::{Board, Still};
+
+const PAGE_SIZE: usize = 4096;
+/// How much RAM is searched at a time. It fits in a core's cache, and divides any size of RAM.
+const SEARCH_STEP: usize = 128 << 10;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct ClockState {
+    pub tsc: u64,
+}
+
+impl State for ClockState {
+    const KIND: &'static str = "clock";
+    const VERSION: u32 = 1;
+}
+
+/// A snapshot that nothing can refuse any more. The machine stays still until it is dropped.
+pub struct Snapshot {
+    still: Still,
+    /// The vCPUs whose RDPMC traps are out of RAM meanwhile.
+    untrapped: Vec<usize>,
+    sections: Vec<Section>,
+    /// The address and length of each run of pages that are not all zeros.
+    runs: Vec<(u64, usize)>,
+    size: u64,
+}
+
+impl Snapshot {
+    pub fn take(mut still: Still) -> Result<Self> {
+        let mut sections = still.board().blueprint.save()?.to_vec();
+        let vcpus: Result<Vec<_>> =
+            still.visit(|vcpus| vcpus.iter_mut().map(|vcpu| vcpu.save()).collect());
+        sections.push(Section::new(&ClockState { tsc: still.time() }));
+        sections.extend(vcpus?.into_iter().flatten());
+        save_devices(still.board(), &mut sections)?;
+
+        let untrapped = still.visit(|vcpus| {
+            vcpus.iter_mut().filter_map(|vcpu| vcpu.lift_trap().then(|| vcpu.index())).collect()
+        });
+        let runs = find_runs(&still.board().ram);
+        let mut snapshot = Self { still, untrapped, sections, runs, size: 0 };
+        let lengths = snapshot.runs.iter().map(|&(_, length)| length);
+        snapshot.size = snapshot::file_size(&snapshot.sections, lengths)?;
+        Ok(snapshot)
+    }
+
+    /// How many bytes [`write`](Self::write) writes.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    pub fn write(self, out: impl Write) -> io::Result<()> {
+        let mut writer = Writer::new(BufWriter::with_capacity(SEARCH_STEP, out), &self.sections)?;
+        let mut buffer = vec![0; MAX_RAM_RUN];
+        for &(address, length) in &self.runs {
+            read(&self.still.board().ram, address, &mut buffer[..length]);
+            writer.ram(address, &buffer[..length])?;
+        }
+        writer.finish().map(drop)
+    }
+}
+
+impl Drop for Snapshot {
+    fn drop(&mut self) {
+        self.still.visit(|vcpus| self.untrapped.iter().for_each(|&n| vcpus[n].plant_trap()));
+    }
+}
+
+fn save_devices(board: &Board, sections: &mut Vec<Section>) -> Result<()> {
+    {
+        // Input can still come, and its interrupt passes through all of these.
+        let serial = lock(&board.serial);
+        sections.extend([serial.save(), board.ioapic.save()]);
+        sections.extend((0..board.doorbells.len()).map(|cpu| board.apics.apic(cpu).save()));
+    }
+    sections.extend([lock(&board.rtc).save(), lock(&board.fw_cfg).save()]);
+    sections.extend(board.pci.save()?);
+    Ok(())
+}
+
+/// Reading a page that the guest never touched commits no memory: the host shows its zero page.
+fn find_runs(ram: &GuestRam) -> Vec<(u64, usize)> {
+    static ZEROS: [u8; PAGE_SIZE] = [0; _];
+    let (mut runs, mut buffer) = (Vec::<(u64, usize)>::new(), vec![0; SEARCH_STEP]);
+    let steps = ram
+        .iter()
+        .flat_map(|region| (region.start_addr().0..=region.last_addr().0).step_by(SEARCH_STEP));
+    for step in steps {
+        read(ram, step, &mut buffer);
+        let pages = (step..).step_by(PAGE_SIZE).zip(buffer.chunks(PAGE_SIZE));
+        for (address, _) in pages.filter(|(_, page)| **page != ZEROS) {
+            match runs.last_mut() {
+                Some((start, length))
+                    if *start + *length as u64 == address && *length < MAX_RAM_RUN =>
+                {
+                    *length += PAGE_SIZE;
+                }
+                _ => runs.push((address, PAGE_SIZE)),
+            }
+        }
+    }
+    runs
+}
+
+fn read(ram: &GuestRam, address: u64, bytes: &mut [u8]) {
+    ram.read_slice(bytes, GuestAddress(address)).expect("the range is within a region of RAM");
+}
