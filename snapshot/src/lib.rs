@@ -7,6 +7,7 @@
 mod frame;
 mod read;
 mod section;
+mod tamper;
 #[cfg(test)]
 mod tests;
 mod write;

@@ -15,6 +15,7 @@ use std::sync::Arc;
 use abi::transport::{
     Command, MAX_PAYLOAD, REG_COMMAND, REG_RESET, REGISTER_BAR, REVISION, VENDOR_ID,
 };
+use snapshot::{Section, StateError};
 use vm_memory::{Bytes, GuestAddress};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -42,6 +43,15 @@ pub trait CommandSet: Send {
 
     /// Closes every handle. Once it returns, the device no longer touches guest memory.
     fn reset(&mut self);
+
+    /// Stops or restarts whatever the device does between commands; see [`PciDevice::pause`].
+    fn set_paused(&mut self, is_paused: bool);
+
+    /// The paused device's state.
+    fn save(&self) -> Section;
+
+    /// Gives a new device a saved state, which is trusted no more than the guest is.
+    fn restore(&mut self, section: &Section) -> std::result::Result<(), StateError>;
 }
 
 /// The host's private copy of a command.
@@ -166,16 +176,21 @@ impl<D: CommandSet> PciDevice for CommandPci<D> {
         &mut self.config
     }
 
-    fn pause(&mut self) {}
-
-    fn resume(&mut self) {}
-
-    fn save(&mut self) -> std::result::Result<snapshot::Section, snapshot::StateError> {
-        Err(snapshot::StateError::new("a profiler device cannot be saved"))
+    fn pause(&mut self) {
+        self.device.set_paused(true);
     }
 
-    fn restore(&mut self, _: &snapshot::Section) -> std::result::Result<(), snapshot::StateError> {
-        Err(snapshot::StateError::new("a profiler device cannot be restored"))
+    fn resume(&mut self) {
+        self.device.set_paused(false);
+    }
+
+    // A command is over before its vCPU goes on, so the transport has no state of its own.
+    fn save(&mut self) -> std::result::Result<Section, StateError> {
+        Ok(self.device.save())
+    }
+
+    fn restore(&mut self, section: &Section) -> std::result::Result<(), StateError> {
+        self.device.restore(section)
     }
 
     /// Both registers are write-only.

@@ -28,6 +28,16 @@ impl CommandSet for Adder {
     fn reset(&mut self) {
         self.calls = 0;
     }
+
+    fn set_paused(&mut self, _is_paused: bool) {}
+
+    fn save(&self) -> Section {
+        unreachable!("each device tests its own state")
+    }
+
+    fn restore(&mut self, _: &Section) -> std::result::Result<(), StateError> {
+        unreachable!("each device tests its own state")
+    }
 }
 
 fn driver() -> Driver<Adder> {

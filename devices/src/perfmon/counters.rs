@@ -82,11 +82,32 @@ impl Counters {
         let packed = selectors[model.fixed_events.len()..]
             .chunks(model.selectors_per_register)
             .map(|group| group.iter().rfold(0, |bits, event| bits << SELECTOR_BITS | event));
-        let counts = selectors.iter().zip(self.biases.get(unit)?);
-        let counts =
-            counts.map(|(&event, bias)| meter.total(unit, event, attributes).wrapping_add(*bias));
+        let counts = (unit < self.biases.len()).then(|| self.counts(meter, unit))?;
         let controls = [enables].into_iter().chain(packed).chain(attributes.iter().copied());
         Some(controls.chain(counts).collect())
+    }
+
+    fn counts(&self, meter: &Meter, unit: usize) -> impl Iterator<Item = u64> {
+        let Program { selectors, attributes } = &self.program;
+        (selectors.iter().zip(&self.biases[unit]))
+            .map(move |(&event, bias)| meter.total(unit, event, attributes).wrapping_add(*bias))
+    }
+
+    /// Every counter's value: by unit, then by counter.
+    pub fn values(&self, meter: &Meter) -> Vec<u64> {
+        (0..self.biases.len()).flat_map(|unit| self.counts(meter, unit)).collect()
+    }
+
+    /// Has the counters go on from `values`, wherever the meter's totals stand.
+    pub fn set_values(&mut self, meter: &Meter, values: &[u64]) -> Result {
+        let present = self.values(meter);
+        if present.len() != values.len() {
+            return Err(Errno::RANGE);
+        }
+        for ((bias, old), new) in self.biases.iter_mut().flatten().zip(present).zip(values) {
+            *bias = bias.wrapping_add(*new).wrapping_sub(old);
+        }
+        Ok(())
     }
 }
 

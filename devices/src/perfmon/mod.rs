@@ -4,17 +4,20 @@ mod activity;
 mod counters;
 mod events;
 mod source;
+mod state;
 #[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
 
 use abi::perfmon::*;
+use snapshot::{Section, StateError};
 
 pub use activity::{Activity, Total};
 
 use self::events::Meter;
 use self::source::Source;
+use self::state::PerfmonState;
 use crate::command::{CommandSet, Errno, Request, Result};
 use crate::traffic::Traffic;
 
@@ -103,5 +106,19 @@ impl CommandSet for Perfmon {
         for source in &mut self.sources {
             (0..MAX_OPENS).for_each(|slot| source.close(slot));
         }
+    }
+
+    // It only counts what others do.
+    fn set_paused(&mut self, _is_paused: bool) {}
+
+    fn save(&self) -> Section {
+        Section::new(&PerfmonState { sources: self.sources.each_ref().map(Source::save) })
+    }
+
+    fn restore(&mut self, section: &Section) -> std::result::Result<(), StateError> {
+        let PerfmonState { sources } = section.decode()?;
+        (self.sources.iter_mut().zip(&sources))
+            .try_for_each(|(source, saved)| source.restore(saved, self.policy))
+            .map_err(|_| StateError::new("its perfmon device has a source that is not valid"))
     }
 }

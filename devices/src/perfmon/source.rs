@@ -3,10 +3,12 @@
 //! Every operation makes all of its checks before it changes anything.
 
 use abi::perfmon::{Attribute, Config, Event, MAX_EVENTS, MAX_OPENS, Registers};
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::Policy;
 use super::counters::{Counters, Program};
 use super::events::Meter;
+use super::state::{OwnerState, SourceState};
 use crate::command::{Errno, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -15,6 +17,12 @@ struct Owner {
     events: Vec<Event>,
     attributes: Vec<Attribute>,
     is_frozen: bool,
+}
+
+impl Owner {
+    fn new(slot: usize) -> Self {
+        Self { slot, events: Vec::new(), attributes: Vec::new(), is_frozen: false }
+    }
 }
 
 /// All that a guest can change about a source.
@@ -49,8 +57,7 @@ impl Source {
         let slot = state.is_open.iter().position(|is_open| !is_open).ok_or(Errno::MFILE)?;
         state.is_open[slot] = true;
         if is_writable {
-            let (events, attributes) = (Vec::new(), Vec::new());
-            state.owner = Some(Owner { slot, events, attributes, is_frozen: false });
+            state.owner = Some(Owner::new(slot));
         }
         Ok(slot)
     }
@@ -131,6 +138,36 @@ impl Source {
         Ok(())
     }
 
+    pub fn save(&self) -> SourceState {
+        let owner = self.state.owner.as_ref().map(|owner| OwnerState {
+            slot: owner.slot,
+            events: owner.events.as_bytes().to_vec().into(),
+            attributes: owner.attributes.as_bytes().to_vec().into(),
+            is_frozen: owner.is_frozen,
+        });
+        let counts = self.state.counters.values(&self.meter).as_bytes().to_vec().into();
+        SourceState { is_open: self.state.is_open.into(), owner, counts }
+    }
+
+    /// Takes a new source through the owner's operations again, then sets its counters.
+    pub fn restore(&mut self, saved: &SourceState, policy: Policy) -> Result {
+        self.state.is_open = saved.is_open[..].try_into().map_err(|_| Errno::INVAL)?;
+        if let Some(OwnerState { slot, ref events, ref attributes, is_frozen }) = saved.owner {
+            if self.state.is_open.get(slot) != Some(&true) {
+                return Err(Errno::BADF);
+            }
+            self.state.owner = Some(Owner::new(slot));
+            records(events).try_for_each(|event| self.add_event(slot, event?))?;
+            records(attributes).try_for_each(|it| self.set_attribute(slot, it?, policy))?;
+            if is_frozen {
+                self.configure(slot)?;
+            }
+        }
+        self.state
+            .counters
+            .set_values(&self.meter, &records(&saved.counts).collect::<Result<Vec<_>>>()?)
+    }
+
     fn owner(&mut self, slot: usize) -> Result<&mut Owner> {
         self.state.owner.as_mut().filter(|owner| owner.slot == slot).ok_or(Errno::BADF)
     }
@@ -142,4 +179,8 @@ impl Source {
 
 fn terminate<const N: usize>(text: &mut [u8; N]) {
     text[N - 1] = 0;
+}
+
+fn records<T: FromBytes>(bytes: &[u8]) -> impl Iterator<Item = Result<T>> {
+    bytes.chunks(size_of::<T>()).map(|record| T::read_from_bytes(record).map_err(|_| Errno::INVAL))
 }

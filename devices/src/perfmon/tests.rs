@@ -241,6 +241,60 @@ fn a_reset_releases_everything() {
     assert_eq!(rig.state(), fresh);
 }
 
+/// A configured core source, an uncore one that is half set up, and a reader.
+fn at_work() -> (Rig, [u32; 2]) {
+    let mut rig = Rig::new();
+    rig.open(SOURCE_CORE, false).unwrap();
+    let owners = [SOURCE_CORE, SOURCE_UNCORE].map(|source| rig.open(source, true).unwrap());
+    rig.add(owners[0], 2, CORE_EXITS).unwrap();
+    rig.set(owners[0], "PMCR2", PMCR2_NO_PORT).unwrap();
+    rig.configure(owners[0]).unwrap();
+    rig.add(owners[1], 0, UNCORE_DMA_WRITE_BYTES).unwrap();
+    rig.vcpus[2].publish(Total::Instructions, 1000);
+    rig.vcpus[2].publish(Total::Halts, 30);
+    (rig, owners)
+}
+
+#[test]
+fn restored_counters_go_on_from_their_values_whatever_the_totals() {
+    let ((mut old, [core, uncore]), mut rig) = (at_work(), Rig::new());
+    rig.vcpus[2].publish(Total::Halts, 500);
+    let section = old.driver.function.device().save();
+    rig.driver.function.device().restore(&section).unwrap();
+    assert_eq!(rig.driver.function.device().save(), section);
+
+    rig.vcpus[2].publish(Total::Instructions, 7);
+    rig.vcpus[2].count(Total::Halts);
+    rig.vcpus[2].count(Total::PortAccesses);
+    assert_eq!(["PMC1", "PMC2"].map(|name| rig.register(core, 2, name)), [1007, 31]);
+    assert_eq!(rig.add(core, 3, CORE_HALTS), Err(Errno::BUSY));
+    assert_eq!(rig.add(uncore, 0, UNCORE_GPU_DISPATCHES), Err(Errno::ALREADY));
+
+    let mut strict = Rig::with(Policy { allows_attributes: false });
+    assert!(strict.driver.function.device().restore(&section).is_err());
+}
+
+#[test]
+fn a_tampered_state_is_refused_or_works() {
+    let (mut accepted, mut refused) = (0, 0);
+    for section in at_work().0.driver.function.device().save().tampered() {
+        let mut rig = Rig::new();
+        if rig.driver.function.device().restore(&section).is_err() {
+            refused += 1;
+            continue;
+        }
+        accepted += 1;
+        for handle in 1..=2 * MAX_OPENS as u32 {
+            let _ = rig.configure(handle);
+            let _ = rig.driver.send(OP_SPECIFY, handle, Config::default());
+            let _ = rig.driver.send(OP_SAMPLE, handle, Registers::default());
+            let _ = rig.close(handle);
+        }
+        assert!(rig.open(SOURCE_CORE, true).is_ok() && rig.open(SOURCE_UNCORE, true).is_ok());
+    }
+    assert!(accepted > 10 && refused > 10, "{accepted} accepted, {refused} refused");
+}
+
 #[test]
 fn random_commands_never_panic_and_a_refusal_changes_nothing() {
     let (mut rig, mut random) = (Rig::new(), fastrand::Rng::with_seed(5));

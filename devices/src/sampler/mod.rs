@@ -3,6 +3,7 @@
 //! [`Sampler`] serves the driver's commands. Each vCPU's thread holds a [`Producer`], and feeds it.
 
 mod blocks;
+mod state;
 #[cfg(test)]
 mod tests;
 
@@ -11,8 +12,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use abi::sampler::*;
+use snapshot::{Section, StateError, require};
 use vm_memory::{Bytes, GuestAddress};
+use zerocopy::{FromBytes, IntoBytes};
 
+use self::state::{SamplerState, UnitState};
 use crate::command::{Bus, CommandSet, Errno, Request, Result};
 use crate::{guest_log, lock};
 
@@ -209,6 +213,36 @@ impl CommandSet for Sampler {
         self.units.iter().for_each(|unit| *lock(unit) = Unit::default());
         self.is_reserved = false;
     }
+
+    // Only vCPUs make samples.
+    fn set_paused(&mut self, _is_paused: bool) {}
+
+    fn save(&self) -> Section {
+        let units = self.units.iter().map(|unit| {
+            let Unit { controls, alerts, error, produced } = *lock(unit);
+            UnitState { controls: controls.as_bytes().to_vec().into(), alerts, error, produced }
+        });
+        Section::new(&SamplerState { is_reserved: self.is_reserved, units: units.collect() })
+    }
+
+    fn restore(&mut self, section: &Section) -> std::result::Result<(), StateError> {
+        let SamplerState { is_reserved, units } = section.decode()?;
+        require(units.len() == self.units.len(), "its sampler is for another number of vCPUs")?;
+        self.is_reserved = is_reserved;
+        for (UnitState { controls, alerts, error, produced }, live) in
+            units.into_iter().zip(&*self.units)
+        {
+            let unit = Controls::read_from_bytes(&controls).ok();
+            let unit = unit.map(|controls| Unit { controls, alerts, error, produced });
+            let is_valid = |unit: &Unit| {
+                unit.controls == Controls::default()
+                    || self.check_enabling(&unit.controls, unit).is_ok()
+            };
+            let invalid = || StateError::new("its sampler has controls that are not valid");
+            *lock(live) = unit.filter(is_valid).ok_or_else(invalid)?;
+        }
+        Ok(())
+    }
 }
 
 /// One vCPU's end of the device.
@@ -247,7 +281,7 @@ impl Producer {
         let diagnostic = DiagnosticEntry { format: FORMAT_DIAGNOSTIC, ..diagnostic };
         let diagnostic = (active & DIAGNOSTIC != 0).then_some(&diagnostic);
 
-        unit.produced += 1;
+        unit.produced = unit.produced.wrapping_add(1);
         unit.alerts |= match blocks::append(&self.bus.ram, &mut unit.controls, &basic, diagnostic) {
             Ok(false) => return,
             Ok(true) => ALERT_BLOCK_READY,

@@ -275,6 +275,47 @@ fn a_fault_switches_the_unit_off_until_the_next_reserve() {
 }
 
 #[test]
+fn a_restored_unit_goes_on_at_the_next_slot() {
+    let (mut old, mut rig) = (Rig::new(EVERYTHING), Rig::new(EVERYTHING));
+    old.write(BLOCKS[0] + TRAILER_OFFSET, &[STATE_ALERT]);
+    old.set(RUNNING).unwrap();
+    old.take(PER_BLOCK + 5);
+    let section = old.driver.function.device().save();
+    rig.write(BLOCKS[1], &old.read::<[u64; 512]>(BLOCKS[1]));
+    rig.driver.reset();
+    rig.driver.function.device().restore(&section).unwrap();
+
+    assert_eq!((rig.query(), rig.alerts()), (old.query(), ALERT_BLOCK_READY));
+    assert_eq!(rig.producer.interval(), Some(Duration::from_nanos(INTERVAL)));
+    rig.taken = old.taken;
+    rig.take(5);
+    assert_eq!(rig.consume(BLOCKS[1], 32), ((PER_BLOCK..PER_BLOCK + 10).collect(), 0));
+    assert_eq!(rig.driver.send(OP_RESERVE, 0, ()), Err(Errno::BUSY));
+
+    let mut strict = Rig::new(Policy { allows_basic: false, ..EVERYTHING });
+    assert!(strict.driver.function.device().restore(&section).is_err());
+}
+
+#[test]
+fn a_tampered_state_is_refused_or_works() {
+    let mut original = Rig::new(EVERYTHING);
+    original.set(RUNNING).unwrap();
+    let (mut accepted, mut refused) = (0, 0);
+    for section in original.driver.function.device().save().tampered() {
+        let mut rig = Rig::new(EVERYTHING);
+        if rig.driver.function.device().restore(&section).is_err() {
+            refused += 1;
+            continue;
+        }
+        accepted += 1;
+        let before = rig.query().produced;
+        rig.take(2);
+        assert_eq!(rig.query().produced, before.wrapping_add(2));
+    }
+    assert!(accepted > 10 && refused > 10, "{accepted} accepted, {refused} refused");
+}
+
+#[test]
 fn random_tables_and_commands_never_panic_or_hang() {
     let mut random = fastrand::Rng::with_seed(5);
     let mut address = || {

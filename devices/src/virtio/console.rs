@@ -10,11 +10,14 @@ use std::sync::Arc;
 
 use rustix::event::PollFlags;
 use rustix::io::Errno;
+use snapshot::{Section, StateError};
 use virtio_bindings::virtio_ids::VIRTIO_ID_CONSOLE;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{Description, Device, DriverError, Interest, Virtqueue};
+use super::{Description, Device, DriverError, Interest, TransportState, Virtqueue};
 
+const UNSAVABLE: &str = "a guest that runs a COMMAND is tied to the host's streams and open files; boot it from a \
+    --disk instead";
 const CLASS_COMMUNICATION_OTHER: u32 = 0x07_80_00;
 const VIRTIO_CONSOLE_F_MULTIPORT: u64 = 1 << 1;
 
@@ -151,7 +154,9 @@ impl Port {
 }
 
 impl Device for Port {
-    const ROLE: sandbox::Role = sandbox::Role::Stream;
+    fn role(&self) -> sandbox::Role {
+        sandbox::Role::Stream
+    }
 
     fn describe(&self) -> Description {
         Description {
@@ -176,5 +181,13 @@ impl Device for Port {
     fn reset(&mut self) {
         self.is_open_in_guest = false;
         self.control_replies.clear();
+    }
+
+    fn save(&mut self, _: TransportState) -> Result<Section, StateError> {
+        Err(StateError::new(UNSAVABLE))
+    }
+
+    fn restore(&mut self, _: &Section) -> Result<TransportState, StateError> {
+        Err(StateError::new(UNSAVABLE))
     }
 }

@@ -2,9 +2,11 @@
 
 use rustix::io::retry_on_intr;
 use rustix::rand::{GetRandomFlags, getrandom};
+use snapshot::{Section, StateError};
 use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 
-use super::{Description, Device, DriverError, Interest, Virtqueue};
+use super::state::EntropyState;
+use super::{Description, Device, DriverError, Interest, TransportState, Virtqueue};
 use crate::guest_log;
 
 const CLASS_OTHER: u32 = 0xFF_00_00;
@@ -16,7 +18,9 @@ const MAX_REPLY: usize = 4096;
 pub struct Entropy;
 
 impl Device for Entropy {
-    const ROLE: sandbox::Role = sandbox::Role::Stream;
+    fn role(&self) -> sandbox::Role {
+        sandbox::Role::Stream
+    }
 
     fn describe(&self) -> Description {
         Description {
@@ -41,4 +45,12 @@ impl Device for Entropy {
     }
 
     fn reset(&mut self) {}
+
+    fn save(&mut self, transport: TransportState) -> Result<Section, StateError> {
+        Ok(Section::new(&EntropyState { transport }))
+    }
+
+    fn restore(&mut self, section: &Section) -> Result<TransportState, StateError> {
+        section.decode().map(|EntropyState { transport }| transport)
+    }
 }

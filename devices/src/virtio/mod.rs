@@ -10,6 +10,7 @@ pub mod fs;
 pub mod net;
 mod pci;
 mod queue;
+mod state;
 #[cfg(test)]
 mod tests;
 mod worker;
@@ -22,6 +23,8 @@ pub use entropy::Entropy;
 pub use pci::VirtioPci;
 pub use queue::{Chain, DriverError, Virtqueue};
 use rustix::event::PollFlags;
+use snapshot::{Section, StateError};
+pub use state::TransportState;
 
 /// What the transport tells the guest about a device.
 #[derive(Clone, Debug)]
@@ -51,9 +54,10 @@ pub struct Interest {
 /// The device-specific half of a virtio device.
 pub trait Device: Send + 'static {
     /// Which system calls its thread may make.
-    const ROLE: sandbox::Role;
+    fn role(&self) -> sandbox::Role;
 
-    /// Describes the device. Called once.
+    /// Describes the device. Only [`restore`](Self::restore) may change the answer, and only its
+    /// configuration.
     fn describe(&self) -> Description;
 
     /// Does what can be done without waiting, and says what else should wake the device.
@@ -63,4 +67,10 @@ pub trait Device: Send + 'static {
 
     /// Drops whatever belongs to the driver that has just reset the device.
     fn reset(&mut self);
+
+    /// Makes a section of `transport` and the paused device's own state, or says why it cannot.
+    fn save(&mut self, transport: TransportState) -> Result<Section, StateError>;
+
+    /// Takes its own state from an untrusted section, and returns the transport's.
+    fn restore(&mut self, section: &Section) -> Result<TransportState, StateError>;
 }

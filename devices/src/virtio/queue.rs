@@ -112,6 +112,18 @@ impl Virtqueue {
         self.features >> bit & 1 != 0
     }
 
+    /// The indices of the next request to take and of the next to hand back.
+    pub(super) fn position(&self) -> (u16, u16) {
+        (self.queue.next_avail(), self.queue.next_used())
+    }
+
+    /// Any values are safe: the driver's index is checked against them at each use.
+    pub(super) fn at_position(mut self, next_available: u16, next_used: u16) -> Self {
+        self.queue.set_next_avail(next_available);
+        self.queue.set_next_used(next_used);
+        self
+    }
+
     pub(super) fn begin_turn(&mut self) {
         self.budget = self.queue.size();
         self.is_cut_short = false;

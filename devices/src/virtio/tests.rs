@@ -2,6 +2,7 @@
 
 mod block;
 mod net;
+mod snapshots;
 
 use std::io::{Read, Write};
 use std::sync::{Arc, mpsc};
@@ -50,10 +51,7 @@ fn rings(queue: usize) -> [u64; 3] {
 impl Driver {
     fn new(device: impl Device) -> Self {
         let ram = allocate_ram(&[(GuestAddress(0), RAM_SIZE)]).unwrap();
-        let (sender, interrupts) = mpsc::channel();
-        let transport = VirtioPci::new(device, ram.clone(), Arc::new(Interrupts(sender))).unwrap();
-        let transport = Arc::new(std::sync::Mutex::new(transport));
-        enable_vector_zero(transport.clone());
+        let (transport, interrupts) = plug_in(device, &ram);
         let mut driver = Self { transport, ram, interrupts, counts: Vec::new(), features: 0 };
         driver.start();
         driver
@@ -149,6 +147,17 @@ impl Driver {
     fn wait_until_broken(&self) {
         self.wait_until(|| self.get(common::DEVICE_STATUS) & NEEDS_RESET != 0);
     }
+}
+
+fn plug_in(
+    device: impl Device,
+    ram: &GuestRam,
+) -> (Arc<std::sync::Mutex<VirtioPci>>, mpsc::Receiver<Msi>) {
+    let (sender, interrupts) = mpsc::channel();
+    let transport = VirtioPci::new(device, ram.clone(), Arc::new(Interrupts(sender))).unwrap();
+    let transport = Arc::new(std::sync::Mutex::new(transport));
+    enable_vector_zero(transport.clone());
+    (transport, interrupts)
 }
 
 /// Finds the MSI-X capability as a guest would, and unmasks its first vector.

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU16, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
@@ -21,10 +21,13 @@ struct Shared {
     wake: OwnedFd,
     /// Held for a whole turn, so that a reset waits until the device has let go of guest memory.
     session: Mutex<Session>,
+    /// Held for a whole turn too, and taken after `session`.
+    device: Mutex<Box<dyn Device>>,
     msix: Msix,
     config_vector: AtomicU16,
     queue_vectors: Vec<AtomicU16>,
     needs_reset: AtomicBool,
+    is_paused: AtomicBool,
     is_abandoned: AtomicBool,
 }
 
@@ -37,19 +40,22 @@ struct Session {
 }
 
 impl Worker {
-    pub fn spawn<D: Device>(device: D, description: &Description, msix: Msix) -> io::Result<Self> {
+    pub fn spawn(device: impl Device, description: &Description, msix: Msix) -> io::Result<Self> {
+        let role = device.role();
         let shared = Arc::new(Shared {
             name: description.name,
             wake: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
             session: Mutex::default(),
+            device: Mutex::new(Box::new(device)),
             msix,
             config_vector: NO_VECTOR.into(),
             queue_vectors: description.queue_sizes.iter().map(|_| NO_VECTOR.into()).collect(),
             needs_reset: false.into(),
+            is_paused: false.into(),
             is_abandoned: false.into(),
         });
         let worker = Self(Arc::clone(&shared));
-        sandbox::spawn(D::ROLE, description.name, move || shared.run(device))?;
+        sandbox::spawn(role, description.name, move || shared.run())?;
         Ok(worker)
     }
 
@@ -72,6 +78,32 @@ impl Worker {
 
     pub fn wake(&self) {
         self.0.wake();
+    }
+
+    /// Waits for the turn that is under way. No other begins until [`resume`](Self::resume).
+    pub fn pause(&self) {
+        self.0.is_paused.store(true, Ordering::Relaxed);
+        drop(lock(&self.0.session));
+    }
+
+    pub fn resume(&self) {
+        self.0.is_paused.store(false, Ordering::Relaxed);
+        self.wake();
+    }
+
+    /// The device, for use in a pause.
+    pub fn device(&self) -> MutexGuard<'_, Box<dyn Device>> {
+        lock(&self.0.device)
+    }
+
+    /// Where a queue stands, if the device runs.
+    pub fn position(&self, queue: usize) -> Option<(u16, u16)> {
+        Some(lock(&self.0.session).queues.as_ref()?.get(queue)?.position())
+    }
+
+    /// Leaves a device that has not been started waiting for a reset.
+    pub fn demand_reset(&self) {
+        self.0.needs_reset.store(true, Ordering::Relaxed);
     }
 
     pub fn needs_reset(&self) -> bool {
@@ -101,11 +133,11 @@ impl Shared {
         let _ = rustix::io::write(&self.wake, &1u64.to_ne_bytes());
     }
 
-    fn run(&self, mut device: impl Device) {
+    fn run(&self) {
         let mut interest = None;
         while !self.is_abandoned.load(Ordering::Acquire) {
             self.wait(interest);
-            interest = self.take_turn(&mut device);
+            interest = self.take_turn();
         }
     }
 
@@ -117,8 +149,12 @@ impl Shared {
         let _ = rustix::io::read(&self.wake, &mut [0; 8]);
     }
 
-    fn take_turn(&self, device: &mut impl Device) -> Option<Interest> {
+    fn take_turn(&self) -> Option<Interest> {
         let mut session = lock(&self.session);
+        if self.is_paused.load(Ordering::Relaxed) {
+            return None;
+        }
+        let mut device = lock(&self.device);
         if std::mem::take(&mut session.was_reset) {
             device.reset();
         }

@@ -11,6 +11,7 @@ use zerocopy::IntoBytes;
 
 use crate::execute::Grid;
 use crate::handles::Handles;
+use crate::state::{ContextState, DispatchState, Restored, check, fill, invalid};
 use crate::{Errno, FreeMemory, Result, require};
 
 pub type Buffers = Handles<Vec<u32>>;
@@ -27,6 +28,13 @@ pub struct Context {
 
 fn kernel_bytes(instructions: usize) -> u64 {
     (instructions * size_of::<Instruction>()) as u64
+}
+
+fn decode_kernel(object: &[u8]) -> Result<Kernel> {
+    require(object.len() <= Kernel::MAX_BYTES, Errno::NOEXEC)?;
+    let mut kernel = Kernel::decode(object).map_err(|_| Errno::NOEXEC)?;
+    kernel.code.shrink_to_fit();
+    Ok(kernel)
 }
 
 /// The bytes of `memory` that `transfer` names, if the command carries as many.
@@ -70,10 +78,7 @@ impl Context {
 
     /// The kernel is a decoded copy, so later writes to the buffer cannot get past the validator.
     pub fn load_kernel(&mut self, buffer: u32, free: FreeMemory) -> Result<u32> {
-        let object = self.buffer_bytes(buffer)?;
-        require(object.len() <= Kernel::MAX_BYTES, Errno::NOEXEC)?;
-        let mut kernel = Kernel::decode(object).map_err(|_| Errno::NOEXEC)?;
-        kernel.code.shrink_to_fit();
+        let kernel = decode_kernel(self.buffer_bytes(buffer)?)?;
         free.check(kernel_bytes(kernel.code.len()))?;
         self.kernels.add(kernel, MAX_OBJECTS)
     }
@@ -106,5 +111,42 @@ impl Context {
     pub fn wait(&mut self) -> Result {
         require(self.queue.is_empty(), Errno::AGAIN)?;
         require(!std::mem::take(&mut self.was_reset), Errno::TIMEDOUT)
+    }
+
+    pub fn save(&self) -> ContextState {
+        let queue = self.queue.iter().map(|grid| {
+            let Dispatch { id, kernel, groups, buffers, watchdog_cycles } = grid.dispatch;
+            DispatchState { id, kernel, groups, buffers, watchdog_cycles }
+        });
+        ContextState {
+            buffers: self.buffers.save(|words| words.as_bytes().to_vec().into()),
+            kernels: self.kernels.save(|kernel| kernel.encode().into()),
+            queue: queue.collect(),
+            progress: self.queue.front().map(Grid::save),
+            was_reset: self.was_reset,
+        }
+    }
+
+    pub fn restore(saved: ContextState, free: &mut FreeMemory) -> Restored<Self> {
+        let buffers = Handles::restore(saved.buffers, MAX_OBJECTS, |_, bytes| {
+            free.take(bytes.len() as u64)?;
+            let mut words = vec![0; (bytes.len() / 4).max(1)];
+            fill(&mut words, &bytes, "a buffer").map(|()| words)
+        })?;
+        let kernels = Handles::restore(saved.kernels, MAX_OBJECTS, |_, object| {
+            let kernel = decode_kernel(&object).map_err(|_| invalid("a kernel"))?;
+            free.take(kernel_bytes(kernel.code.len())).map(|()| kernel)
+        })?;
+        let mut context = Self { buffers, kernels, was_reset: saved.was_reset, ..Self::default() };
+        for DispatchState { id, kernel, groups, buffers, watchdog_cycles } in saved.queue {
+            let dispatch = Dispatch { id, kernel, groups, buffers, watchdog_cycles };
+            context.dispatch(dispatch, *free).map_err(|_| invalid("a dispatch"))?;
+        }
+        free.take(context.wave_bytes())?;
+        check(context.queue.is_empty() == saved.progress.is_none(), "a queue")?;
+        if let Some((grid, progress)) = context.queue.front_mut().zip(saved.progress) {
+            grid.restore(progress, &context.kernels[&grid.dispatch.kernel])?;
+        }
+        Ok(context)
     }
 }

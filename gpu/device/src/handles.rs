@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
 
+use crate::state::{HandlesState, Restored, check};
 use crate::{Errno, Result, require};
 
 /// Handles count from 1. When the count wraps, it skips zero and those still in use.
@@ -34,6 +35,25 @@ impl<T> Handles<T> {
                 return Ok(self.last);
             }
         }
+    }
+
+    pub fn save<S>(&self, save: impl Fn(&T) -> S) -> HandlesState<S> {
+        let objects = self.objects.iter().map(|(&handle, object)| (handle, save(object)));
+        HandlesState { last: self.last, objects: objects.collect() }
+    }
+
+    pub fn restore<S>(
+        saved: HandlesState<S>,
+        limit: usize,
+        mut restore: impl FnMut(u32, S) -> Restored<T>,
+    ) -> Restored<Self> {
+        check(saved.objects.len() <= limit, "a number of objects")?;
+        let mut objects = BTreeMap::new();
+        for (handle, state) in saved.objects {
+            check(handle != 0 && !objects.contains_key(&handle), "a handle")?;
+            objects.insert(handle, restore(handle, state)?);
+        }
+        Ok(Self { objects, last: saved.last })
     }
 }
 

@@ -12,6 +12,7 @@ mod handles;
 mod profiler;
 mod sampling;
 mod schedule;
+mod state;
 
 use abi::gpu::MEMORY_BYTES;
 pub use rustix::io::Errno;

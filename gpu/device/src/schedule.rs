@@ -12,6 +12,7 @@ use abi::profiler::{
 use crate::Gpu;
 use crate::context::Context;
 use crate::counts::Counts;
+use crate::state::{COUNT_LIMIT, Restored, SchedulerState, check};
 
 #[derive(Clone, Default)]
 pub struct Scheduler {
@@ -24,6 +25,18 @@ pub struct Scheduler {
 impl Scheduler {
     pub fn resident(&self) -> Option<u32> {
         self.resident
+    }
+
+    pub fn save(&self) -> SchedulerState {
+        let Self { resident, slice_left, last_dispatch_id } = *self;
+        SchedulerState { resident, slice_left, last_dispatch_id }
+    }
+
+    /// The context that ran last may have been closed since.
+    pub fn restore(saved: &SchedulerState) -> Restored<Self> {
+        let SchedulerState { resident, slice_left, last_dispatch_id } = *saved;
+        check(slice_left <= TIME_SLICE_CYCLES && last_dispatch_id < COUNT_LIMIT, "a scheduler")?;
+        Ok(Self { resident, slice_left, last_dispatch_id })
     }
 }
 

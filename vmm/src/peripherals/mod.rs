@@ -32,9 +32,11 @@ pub fn plug_in(machine: &mut Machine, options: &PeripheralOptions) -> Result<()>
 
 fn add_net(machine: &mut Machine, config: &NetConfig) -> Result<()> {
     let tap = open_tap(&config.tap)?;
-    let mac = config.mac.map_or_else(Mac::random, Ok).context("cannot choose a MAC address")?;
-    log::info!("the guest is {mac} on {}", config.tap);
-    add_virtio(machine, Net::new(tap, mac))
+    let net = match config.mac {
+        Some(mac) => Net::new(tap, mac).with_fixed_mac(),
+        None => Net::new(tap, Mac::random().context("cannot choose a MAC address")?),
+    };
+    add_virtio(machine, net)
 }
 
 /// Puts `device` in the next PCI slot.

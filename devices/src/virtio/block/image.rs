@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use super::SECTOR_SIZE;
@@ -81,6 +81,12 @@ impl Image {
             );
         }
         Ok(Self { file, path: path.to_owned(), size, is_read_only, has_lost_writes: false })
+    }
+
+    /// When it was last written. A block device's node does not tell.
+    pub(super) fn modified(&self) -> Option<(i64, i64)> {
+        let metadata = self.file.metadata().ok().filter(fs::Metadata::is_file)?;
+        Some((metadata.mtime(), metadata.mtime_nsec()))
     }
 
     /// Puts every completed write on the host's stable storage.

@@ -9,6 +9,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
+use snapshot::{Section, StateError, require};
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_SIZE_MAX,
     VIRTIO_BLK_ID_BYTES, VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP,
@@ -20,7 +21,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub use image::{Image, ImageError};
 
-use super::{Chain, Description, Device, DriverError, Interest, Virtqueue};
+use super::state::BlockState;
+use super::{Chain, Description, Device, DriverError, Interest, TransportState, Virtqueue};
 use crate::guest_log;
 
 const CLASS_STORAGE_OTHER: u32 = 0x01_80_00;
@@ -155,7 +157,9 @@ impl Block {
 }
 
 impl Device for Block {
-    const ROLE: sandbox::Role = sandbox::Role::Disk;
+    fn role(&self) -> sandbox::Role {
+        sandbox::Role::Disk
+    }
 
     fn describe(&self) -> Description {
         let access = if self.image.is_read_only { VIRTIO_BLK_F_RO } else { VIRTIO_BLK_F_FLUSH };
@@ -188,4 +192,40 @@ impl Device for Block {
     }
 
     fn reset(&mut self) {}
+
+    /// The image is no part of the snapshot, but it is made as durable.
+    fn save(&mut self, transport: TransportState) -> Result<Section, StateError> {
+        let image = &mut self.image;
+        image.flush().map_err(|error| {
+            StateError::new(format_args!("cannot flush the disk {}: {error}", image.path.display()))
+        })?;
+        let (size, is_read_only, modified) = (image.size, image.is_read_only, image.modified());
+        Ok(Section::new(&BlockState { transport, size, is_read_only, modified }))
+    }
+
+    fn restore(&mut self, section: &Section) -> Result<TransportState, StateError> {
+        let BlockState { transport, size, is_read_only, modified } = section.decode()?;
+        let (image, path) = (&self.image, self.image.path.display());
+        require(
+            size == image.size,
+            format_args!(
+                "its disk had {size} bytes, and {path} has {}; give the same disks in the same order",
+                image.size
+            ),
+        )?;
+        let (was, next_step) =
+            if is_read_only { ("read-only", "add") } else { ("writable", "drop") };
+        require(
+            is_read_only == image.is_read_only,
+            format_args!("its disk was {was}; {next_step} the `,ro` after {path}"),
+        )?;
+        // A faithful copy has another time too, so this cannot be an error.
+        if modified.zip(image.modified()).is_some_and(|(then, now)| then != now) {
+            log::warn!(
+                "{path} was written after the snapshot, or copied without `cp -p`; unless it \
+                 holds just what the disk held then, the guest will corrupt it"
+            );
+        }
+        Ok(transport)
+    }
 }

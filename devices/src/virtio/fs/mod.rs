@@ -19,6 +19,7 @@ mod stdio;
 #[cfg(test)]
 mod tests;
 
+use snapshot::{Section, StateError};
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 
 pub use exports::{ExportError, Exports, NEVER_EXPORTED, PRIVATE, Share};
@@ -26,8 +27,10 @@ pub use server::Limits;
 use server::Server;
 pub use stdio::Stdio;
 
-use super::{Description, Device, DriverError, Interest, Virtqueue};
+use super::{Description, Device, DriverError, Interest, TransportState, Virtqueue};
 
+const UNSAVABLE: &str =
+    "the guest holds the host's files open through virtio-fs; boot it from a --disk instead";
 const CLASS_STORAGE_OTHER: u32 = 0x01_80_00;
 const TAG_SIZE: usize = 36;
 /// The high-priority queue, then one request queue. A request has a descriptor for each page.
@@ -61,7 +64,9 @@ impl FileSystem {
 }
 
 impl Device for FileSystem {
-    const ROLE: sandbox::Role = sandbox::Role::FileServer;
+    fn role(&self) -> sandbox::Role {
+        sandbox::Role::FileServer
+    }
 
     fn describe(&self) -> Description {
         let num_request_queues = QUEUE_SIZES.len() as u32 - 1;
@@ -91,5 +96,13 @@ impl Device for FileSystem {
 
     fn reset(&mut self) {
         self.server.reset();
+    }
+
+    fn save(&mut self, _: TransportState) -> Result<Section, StateError> {
+        Err(StateError::new(UNSAVABLE))
+    }
+
+    fn restore(&mut self, _: &Section) -> Result<TransportState, StateError> {
+        Err(StateError::new(UNSAVABLE))
     }
 }

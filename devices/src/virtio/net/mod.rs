@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use rustix::event::PollFlags;
 use rustix::io::Errno;
+use snapshot::{Section, StateError, require};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::{
     VIRTIO_NET_F_CSUM, VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_GUEST_TSO4, VIRTIO_NET_F_GUEST_TSO6,
@@ -22,7 +23,8 @@ use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 pub use mac::Mac;
 pub use tap::{TapError, open_tap};
 
-use super::{Description, Device, DriverError, Interest, Virtqueue};
+use super::state::NetState;
+use super::{Description, Device, DriverError, Interest, TransportState, Virtqueue};
 use crate::guest_log;
 
 const CLASS_ETHERNET: u32 = 0x02_00_00;
@@ -52,6 +54,8 @@ const MAX_FRAME: usize = (64 << 10) + 128;
 pub struct Net {
     tap: Arc<OwnedFd>,
     mac: Mac,
+    /// Whether a snapshot with another address is refused. Otherwise its address is taken.
+    is_mac_fixed: bool,
     /// The `TUN_F_` flags that the tap was last given.
     offloads: libc::c_uint,
     is_tap_gone: bool,
@@ -61,7 +65,19 @@ pub struct Net {
 impl Net {
     /// A device on `tap`, which is from [`open_tap`] or acts like one and does not block.
     pub fn new(tap: OwnedFd, mac: Mac) -> Self {
-        Self { tap: Arc::new(tap), mac, offloads: 0, is_tap_gone: false, frame: vec![0; MAX_FRAME] }
+        Self {
+            tap: Arc::new(tap),
+            mac,
+            is_mac_fixed: false,
+            offloads: 0,
+            is_tap_gone: false,
+            frame: vec![0; MAX_FRAME],
+        }
+    }
+
+    /// Marks the address as the user's choice, which a snapshot may not override.
+    pub fn with_fixed_mac(self) -> Self {
+        Self { is_mac_fixed: true, ..self }
     }
 
     /// Has the host send only what this driver can take.
@@ -150,7 +166,9 @@ impl Net {
 }
 
 impl Device for Net {
-    const ROLE: sandbox::Role = sandbox::Role::Network;
+    fn role(&self) -> sandbox::Role {
+        sandbox::Role::Network
+    }
 
     fn describe(&self) -> Description {
         Description {
@@ -172,4 +190,20 @@ impl Device for Net {
     }
 
     fn reset(&mut self) {}
+
+    /// Frames that wait in the tap are left there, as on a wire.
+    fn save(&mut self, transport: TransportState) -> Result<Section, StateError> {
+        Ok(Section::new(&NetState { transport, mac: self.mac.to_string() }))
+    }
+
+    fn restore(&mut self, section: &Section) -> Result<TransportState, StateError> {
+        let NetState { transport, mac } = section.decode()?;
+        let mac = mac.parse().map_err(|_| StateError::new("its MAC address is not valid"))?;
+        require(
+            mac == self.mac || !self.is_mac_fixed,
+            format_args!("its guest has the address {mac}, not {}; leave out mac=", self.mac),
+        )?;
+        self.mac = mac;
+        Ok(transport)
+    }
 }

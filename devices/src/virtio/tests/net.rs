@@ -8,11 +8,16 @@ use crate::virtio::net::{Mac, Net};
 const RECEIVE: usize = 0;
 const TRANSMIT: usize = 1;
 
-pub fn device() -> (Net, UnixDatagram) {
+pub fn tap() -> (OwnedFd, UnixDatagram) {
     let (ours, host) = UnixDatagram::pair().unwrap();
     ours.set_nonblocking(true).unwrap();
     host.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
-    (Net::new(ours.into(), "02:00:00:aB:cd:01".parse().unwrap()), host)
+    (ours.into(), host)
+}
+
+pub fn device() -> (Net, UnixDatagram) {
+    let (tap, host) = tap();
+    (Net::new(tap, "02:00:00:aB:cd:01".parse().unwrap()), host)
 }
 
 fn network() -> (Driver, UnixDatagram) {

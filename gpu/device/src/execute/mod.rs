@@ -9,10 +9,12 @@ mod wave;
 use abi::gpu::{self, Dispatch, Sample, UNITS};
 use abi::profiler::{HWPM_CYCLES, HWPM_DISPATCHES, SMPC_WAVES, SMPC_WORKGROUPS};
 use gpu_isa::{Class, INSTRUCTION_BYTES, Instruction, Kernel, Lanes, WAVE_LANES};
+use zerocopy::IntoBytes;
 
 use self::wave::{Surroundings, Wave};
 use crate::context::Buffers;
 use crate::counts::Counts;
+use crate::state::{GridState, Restored, WorkgroupState, check, fill};
 
 /// The most instructions that a wave issues before the next unit's turn.
 const TURN_CYCLES: u64 = 64;
@@ -68,6 +70,28 @@ impl Workgroup {
         }
         let mut order = (self.current + 1..self.waves.len()).chain(0..=self.current);
         order.find(|&index| self.waves[index].can_run()).map(|next| self.current = next).is_some()
+    }
+
+    fn save(&self) -> WorkgroupState {
+        WorkgroupState {
+            id: self.id,
+            shared: self.shared.as_bytes().to_vec().into(),
+            waves: self.waves.iter().map(Wave::save).collect(),
+            current: self.current,
+        }
+    }
+
+    fn restore(saved: &WorkgroupState, kernel: &Kernel, groups: [u32; 3]) -> Restored<Self> {
+        const PART: &str = "a workgroup";
+        let mut workgroup = Self { current: saved.current, ..Self::new(saved.id, kernel) };
+        check(saved.id.iter().zip(groups).all(|(&place, count)| place < count), PART)?;
+        check(saved.waves.len() == workgroup.waves.len(), PART)?;
+        fill(&mut workgroup.shared, &saved.shared, PART)?;
+        for (wave, saved) in workgroup.waves.iter_mut().zip(&saved.waves) {
+            wave.restore(saved, kernel)?;
+        }
+        check(workgroup.waves.get(saved.current).is_some_and(Wave::can_run), PART)?;
+        Ok(workgroup)
     }
 }
 
@@ -176,6 +200,30 @@ impl Grid {
             timestamp: 0,
             correlation_id: self.dispatch.id,
         }
+    }
+
+    pub fn save(&self) -> GridState {
+        let Self { launched, unit, turn_left, cycles, .. } = *self;
+        let units = self.units.each_ref().map(|unit| unit.as_ref().map(Workgroup::save));
+        GridState { launched, units, unit, turn_left, cycles }
+    }
+
+    /// Takes a new grid as far as the saved one had got.
+    pub fn restore(&mut self, saved: GridState, kernel: &Kernel) -> Restored {
+        let GridState { launched, units, unit, turn_left, cycles } = saved;
+        (self.launched, self.unit, self.turn_left, self.cycles) =
+            (launched, unit, turn_left, cycles);
+        for (unit, saved) in self.units.iter_mut().zip(&units) {
+            let restore = |saved| Workgroup::restore(saved, kernel, self.dispatch.groups);
+            *unit = saved.as_ref().map(restore).transpose()?;
+        }
+        let resident = self.units.iter().flatten().count() as u64;
+        let is_valid = (resident..=self.workgroups()).contains(&launched)
+            && self.units.get(unit).is_some_and(|unit| unit.is_some() || turn_left == 0)
+            && turn_left <= TURN_CYCLES
+            && cycles < self.dispatch.watchdog_cycles
+            && !self.is_finished();
+        check(is_valid, "a running dispatch")
     }
 }
 

@@ -6,11 +6,13 @@
 use abi::gpu::Dispatch;
 use abi::profiler::*;
 use gpu_isa::{Class, Instruction, Kernel, Lanes, Operand, Register, Special, WAVE_LANES};
+use zerocopy::IntoBytes;
 
 use super::coordinates;
 use super::memory::Memory;
 use crate::context::Buffers;
 use crate::counts::{ChipCounts, UnitCounts};
+use crate::state::{Restored, WaveState, check, fill};
 
 /// Everything outside a wave that its instructions can see or change.
 pub struct Surroundings<'a> {
@@ -90,6 +92,31 @@ impl Wave {
             registers: vec![[0; WAVE_LANES]; kernel.registers as usize],
             private: vec![0; kernel.private_bytes as usize / 4 * WAVE_LANES],
         }
+    }
+
+    pub fn save(&self) -> WaveState {
+        let paths = self.parked.iter().chain([&self.active]).filter(|path| path.lanes != 0);
+        WaveState {
+            paths: paths.map(|path| (path.pc, path.lanes)).collect(),
+            is_at_barrier: self.is_at_barrier,
+            registers: self.registers.as_bytes().to_vec().into(),
+            private: self.private.as_bytes().to_vec().into(),
+        }
+    }
+
+    /// Takes a new wave as far as the saved one had got.
+    pub fn restore(&mut self, saved: &WaveState, kernel: &Kernel) -> Restored {
+        const PART: &str = "a wave";
+        let (mut unplaced, mut above) = (self.active.lanes, kernel.code.len() as u32);
+        for &(pc, lanes) in &saved.paths {
+            check(pc < above && lanes != 0 && lanes & !unplaced == 0, PART)?;
+            (unplaced, above) = (unplaced & !lanes, pc);
+            self.parked.push(Path { pc, lanes });
+        }
+        self.active = self.parked.pop().unwrap_or_default();
+        self.is_at_barrier = saved.is_at_barrier;
+        fill(&mut self.registers, &saved.registers, PART)?;
+        fill(&mut self.private, &saved.private, PART)
     }
 
     pub fn pc(&self) -> u32 {

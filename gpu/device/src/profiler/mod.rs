@@ -5,13 +5,17 @@ mod registers;
 mod reservations;
 mod stream;
 
+use std::collections::BTreeSet;
+
 use abi::profiler::{MAX_PROFILERS, SCOPE_CONTEXT, SCOPE_DEVICE};
 
 use self::object::Profiler;
 use self::reservations::{Holder, Reservations, Scope};
+use crate::context::Context;
 use crate::counts::Counts;
 use crate::handles::Handles;
-use crate::{Errno, Policy, Result, require};
+use crate::state::{HandlesState, ProfilerState, Restored, check, invalid};
+use crate::{Errno, FreeMemory, Policy, Result, require};
 
 #[derive(Clone)]
 pub struct Profilers {
@@ -20,18 +24,22 @@ pub struct Profilers {
     table: Reservations,
 }
 
+fn permitted_scope(number: u32, policy: Policy) -> Result<Scope> {
+    match number {
+        SCOPE_DEVICE if !policy.device_scope => Err(Errno::ACCESS),
+        SCOPE_DEVICE => Ok(Scope::Device),
+        SCOPE_CONTEXT => Ok(Scope::Context),
+        _ => Err(Errno::INVAL),
+    }
+}
+
 impl Profilers {
     pub fn new(vm: u32) -> Self {
         Self { vm, all: Handles::default(), table: Reservations::default() }
     }
 
     pub fn open(&mut self, scope: u32, policy: Policy) -> Result<u32> {
-        let scope = match scope {
-            SCOPE_DEVICE if !policy.device_scope => return Err(Errno::ACCESS),
-            SCOPE_DEVICE => Scope::Device,
-            SCOPE_CONTEXT => Scope::Context,
-            _ => return Err(Errno::INVAL),
-        };
+        let scope = permitted_scope(scope, policy)?;
         let vm = self.vm;
         self.all.add_with(MAX_PROFILERS, |handle| Profiler::new(Holder { vm, handle }, scope))
     }
@@ -76,5 +84,29 @@ impl Profilers {
         for profiler in self.all.values_mut() {
             profiler.count(running, counts, clock);
         }
+    }
+
+    pub fn save(&self) -> HandlesState<ProfilerState> {
+        self.all.save(Profiler::save)
+    }
+
+    /// The saved profilers, which make their reservations again in the name of this VM.
+    pub fn restored(
+        &self,
+        saved: HandlesState<ProfilerState>,
+        contexts: &Handles<Context>,
+        policy: Policy,
+        free: &mut FreeMemory,
+    ) -> Restored<Self> {
+        let (vm, mut table) = (self.vm, Reservations::default());
+        let mut unprofiled: BTreeSet<u32> = contexts.keys().copied().collect();
+        let all = Handles::restore(saved, MAX_PROFILERS, |handle, saved| {
+            let scope = permitted_scope(saved.scope, policy).map_err(|_| invalid("a scope"))?;
+            check(saved.context.is_none_or(|it| unprofiled.remove(&it)), "a profiled context")?;
+            let mut profiler = Profiler::new(Holder { vm, handle }, scope);
+            profiler.restore(&saved, &mut table, *free)?;
+            free.take(profiler.memory_bytes()).map(|()| profiler)
+        })?;
+        Ok(Self { vm, all, table })
     }
 }

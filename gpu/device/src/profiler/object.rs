@@ -4,7 +4,7 @@
 
 use abi::profiler::{
     ALL_PASSED, HWPM_CYCLES, LIVE, MAX_REG_OPS, MODE_CONTINUE, RESERVE_SWITCHED, RESOURCE_HWPM,
-    RESOURCE_SMPC, RegOp, RegOps, Reserve, SAVE_AREA_BYTES,
+    RESOURCE_SMPC, RegOp, RegOps, Reserve, SAVE_AREA_BYTES, SCOPE_CONTEXT, SCOPE_DEVICE,
 };
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -12,6 +12,7 @@ use super::registers::{Hwpm, Registers, Smpc};
 use super::reservations::{Holder, Reservations, Resource, Scope};
 use super::stream::Stream;
 use crate::counts::{Counts, accumulate};
+use crate::state::{ProfilerState, Restored, check, invalid};
 use crate::{Errno, FreeMemory, Result, require};
 
 /// Whose work a resource counts.
@@ -230,5 +231,46 @@ impl Profiler {
         {
             accumulate(smpc.counters.as_flattened_mut(), counts.units.as_flattened());
         }
+    }
+
+    pub fn save(&self) -> ProfilerState {
+        let flags = |mode| if mode == Mode::Global { 0 } else { RESERVE_SWITCHED };
+        ProfilerState {
+            scope: if self.scope == Scope::Device { SCOPE_DEVICE } else { SCOPE_CONTEXT },
+            is_initialised: self.is_initialised,
+            context: self.context,
+            hwpm: self.hwpm.map(flags),
+            smpc: self.smpc.map(flags),
+            stream: self.stream.as_ref().map(Stream::save),
+            registers: self.registers.as_ref().map(Registers::save),
+        }
+    }
+
+    /// Takes a new profiler through the operations that lead to the saved one, then fills it in.
+    pub fn restore(
+        &mut self,
+        saved: &ProfilerState,
+        table: &mut Reservations,
+        free: FreeMemory,
+    ) -> Restored {
+        let mut replay = || {
+            if saved.is_initialised {
+                self.bind_context(saved.context)?;
+            }
+            for (resource, flags) in [(RESOURCE_HWPM, saved.hwpm), (RESOURCE_SMPC, saved.smpc)] {
+                flags.map_or(Ok(()), |flags| self.reserve(table, Reserve { resource, flags }))?;
+            }
+            if let Some(stream) = &saved.stream {
+                self.allocate_stream(table, stream.ring.len() as u64, free)?;
+            }
+            saved.registers.as_ref().map_or(Ok(()), |_| self.bind(free))
+        };
+        replay().map_err(|_| invalid("a profiler"))?;
+        check(self.context == saved.context, "a profiler")?;
+        if let Some((stream, saved)) = self.stream.as_mut().zip(saved.stream.as_ref()) {
+            stream.restore(saved)?;
+        }
+        let registers = self.registers.as_mut().zip(saved.registers.as_ref());
+        registers.map_or(Ok(()), |(registers, saved)| registers.restore(saved))
     }
 }

@@ -2,8 +2,10 @@
 
 use abi::gpu::UNITS;
 use abi::profiler::*;
+use zerocopy::IntoBytes;
 
 use crate::counts::{ChipCounts, UnitCounts};
+use crate::state::{CountersState, RegistersState, Restored, check, fill};
 
 const REG_TIMER_HIGH: u32 = REG_TIMER + 4;
 const COUNTER_BYTES: u32 = 8;
@@ -142,5 +144,35 @@ impl Registers {
         if !is_write(op) {
             op.value = value;
         }
+    }
+
+    pub fn save(&self) -> RegistersState {
+        let save = |is_enabled, bytes: &[u8]| CountersState {
+            is_enabled,
+            counters: bytes.to_vec().into(),
+        };
+        RegistersState {
+            hwpm: self.hwpm.as_ref().map(|it| save(it.is_enabled, it.counters.as_bytes())),
+            smpc: self.smpc.as_ref().map(|it| save(it.is_enabled, it.counters.as_bytes())),
+            stream_interval: self.hwpm.as_ref().and_then(|hwpm| hwpm.stream_interval),
+        }
+    }
+
+    /// Any value can be written to a register, so only which of them exist has to agree.
+    pub fn restore(&mut self, saved: &RegistersState) -> Restored {
+        const PART: &str = "a set of registers";
+        let shape = |it: &RegistersState| {
+            [it.hwpm.is_some(), it.smpc.is_some(), it.stream_interval.is_some()]
+        };
+        check(shape(saved) == shape(&self.save()), PART)?;
+        if let Some((hwpm, bank)) = self.hwpm.as_mut().zip(saved.hwpm.as_ref()) {
+            (hwpm.is_enabled, hwpm.stream_interval) = (bank.is_enabled, saved.stream_interval);
+            fill(&mut hwpm.counters, &bank.counters, PART)?;
+        }
+        if let Some((smpc, bank)) = self.smpc.as_mut().zip(saved.smpc.as_ref()) {
+            smpc.is_enabled = bank.is_enabled;
+            fill(&mut smpc.counters, &bank.counters, PART)?;
+        }
+        Ok(())
     }
 }

@@ -9,6 +9,7 @@ use zerocopy::IntoBytes;
 
 use crate::context::window;
 use crate::counts::ChipCounts;
+use crate::state::{COUNT_LIMIT, Restored, StreamState, check};
 use crate::{Errno, FreeMemory, Result, require};
 
 const RECORD_BYTES: u64 = size_of::<Record>() as u64;
@@ -80,6 +81,24 @@ impl Stream {
         require(transfer.buffer == 0, Errno::INVAL)?;
         let bytes = window(&mut self.ring, transfer, out)?;
         out.copy_from_slice(bytes);
+        Ok(())
+    }
+
+    pub fn save(&self) -> StreamState {
+        let Self { ref ring, put, unread, produced, lost, has_overflowed } = *self;
+        StreamState { ring: ring.clone().into(), put, unread, produced, lost, has_overflowed }
+    }
+
+    /// Fills in a stream that was made with the saved one's size.
+    pub fn restore(&mut self, saved: &StreamState) -> Restored {
+        let StreamState { ref ring, put, unread, produced, lost, has_overflowed } = *saved;
+        let is_valid = put < self.size_bytes()
+            && unread <= self.size_bytes()
+            && [put, unread].iter().all(|bytes| bytes.is_multiple_of(RECORD_BYTES))
+            && lost <= produced
+            && produced < COUNT_LIMIT;
+        check(is_valid, "a stream")?;
+        *self = Self { ring: ring.to_vec(), put, unread, produced, lost, has_overflowed };
         Ok(())
     }
 }

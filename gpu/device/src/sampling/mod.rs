@@ -4,6 +4,7 @@
 //! it runs while one of them does, so there are no counts that could fall out of step.
 
 mod sampler;
+mod saving;
 
 use std::collections::VecDeque;
 
@@ -36,6 +37,17 @@ const FORMATS: [Format; METHODS] = [
         unit: UNIT_MICROSECONDS,
     },
 ];
+
+/// The settings that `wanted` asks for. Its output fields play no part.
+fn settings_for(wanted: &Format) -> Result<Format> {
+    let offers_it = |format: &&Format| {
+        (format.method, format.unit) == (wanted.method, wanted.unit)
+            && (format.minimum..=format.maximum).contains(&wanted.interval)
+    };
+    let format = FORMATS.iter().find(offers_it).ok_or(Errno::OPNOTSUPP)?;
+    require(format.flags & POWER_OF_TWO == 0 || wanted.interval.is_power_of_two(), Errno::INVAL)?;
+    Ok(Format { interval: wanted.interval, ..*format })
+}
 
 #[derive(Clone)]
 struct Trace {
@@ -140,15 +152,8 @@ impl Samplers {
     ) -> Result {
         require(request.format_count == 1, Errno::INVAL)?;
         let wanted = Format::read_from_bytes(formats).map_err(|_| Errno::FAULT)?;
-        let offers_it = |format: &&Format| {
-            (format.method, format.unit) == (wanted.method, wanted.unit)
-                && (format.minimum..=format.maximum).contains(&wanted.interval)
-        };
-        let format = FORMATS.iter().find(offers_it).ok_or(Errno::OPNOTSUPP)?;
-        let is_round_enough = format.flags & POWER_OF_TWO == 0 || wanted.interval.is_power_of_two();
-        require(is_round_enough && request.ring_bytes.is_multiple_of(SAMPLE_BYTES), Errno::INVAL)?;
-        // The caller's output fields play no part in the comparison.
-        let settings = Format { interval: wanted.interval, ..*format };
+        let settings = settings_for(&wanted)?;
+        require(request.ring_bytes.is_multiple_of(SAMPLE_BYTES), Errno::INVAL)?;
         if let Some(other) = self.in_force(settings.method).filter(|&other| other != settings) {
             formats.copy_from_slice(other.as_bytes());
             return Err(Errno::EXIST);

@@ -6,6 +6,8 @@
 
 use abi::gpu::{Format, METHOD_HOST_TRAP, METHOD_STOCHASTIC, Sample};
 
+use crate::state::{Restored, SamplerState, check};
+
 /// A host trap looks at the clock once in each window of this many cycles.
 const HOST_TRAP_WINDOW: u64 = 256;
 
@@ -76,5 +78,21 @@ impl Sampler {
         self.pick_next();
         let Some(timer) = &mut self.timer else { return Some(sample) };
         timer.has_ticked(sample.timestamp).then_some(Sample { snapshot: [0; 3], ..sample })
+    }
+
+    pub fn save(&self) -> SamplerState {
+        let Self { pick, cycles_until_due, random_state, .. } = *self;
+        let deadline = self.timer.as_ref().map(|timer| timer.deadline);
+        SamplerState { method: self.method(), pick, cycles_until_due, random_state, deadline }
+    }
+
+    pub fn restore(saved: &SamplerState, settings: &Format) -> Restored<Self> {
+        let SamplerState { pick, cycles_until_due, random_state, deadline, .. } = *saved;
+        let Self { window, timer, .. } = Self::new(settings, 0, 0);
+        let is_valid =
+            pick < window && cycles_until_due < 2 * window && timer.is_some() == deadline.is_some();
+        check(is_valid, "a sampler")?;
+        let timer = timer.zip(deadline).map(|(timer, deadline)| Timer { deadline, ..timer });
+        Ok(Self { window, pick, cycles_until_due, random_state, timer })
     }
 }

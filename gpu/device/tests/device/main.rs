@@ -6,4 +6,5 @@ mod counters;
 mod execution;
 mod random;
 mod sampling;
+mod snapshots;
 mod support;

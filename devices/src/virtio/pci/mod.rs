@@ -1,9 +1,12 @@
 //! The modern virtio-pci transport (virtio 1.2, section 4.1), with MSI-X and no legacy interface.
 
+mod saving;
+
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use snapshot::{Section, StateError};
 use virtio_bindings::virtio_config::{
     VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_FEATURES_OK, VIRTIO_CONFIG_S_NEEDS_RESET,
     VIRTIO_F_VERSION_1,
@@ -12,7 +15,7 @@ use virtio_bindings::virtio_ring::VIRTIO_RING_F_INDIRECT_DESC;
 
 use super::queue::Layout;
 use super::worker::{NO_VECTOR, Worker};
-use super::{Description, Device, Virtqueue};
+use super::{Description, Device, DriverError, Virtqueue};
 use crate::pci::{ConfigSpace, Identity, PciDevice};
 use crate::{GuestRam, MsiSink, access};
 
@@ -196,11 +199,8 @@ impl VirtioPci {
             self.registers = Registers::new(&self.description);
             return;
         }
-        let features = self.registers.driver_features;
-        let are_features_acceptable =
-            features & !self.description.features == 0 && features & 1 << VIRTIO_F_VERSION_1 != 0;
         let mut added = written & !self.registers.status & !DEVICE_NEEDS_RESET;
-        if !are_features_acceptable {
+        if !self.are_features_acceptable() {
             added &= !FEATURES_OK;
         }
         if (self.registers.status | added) & FEATURES_OK == 0 {
@@ -208,10 +208,18 @@ impl VirtioPci {
         }
         self.registers.status |= added;
         if added & DRIVER_OK != 0 {
-            let queues = self.registers.queues.iter();
-            let start = |queue| Virtqueue::new(queue, features, self.ram.clone());
-            self.worker.start(queues.map(start).collect());
+            self.worker.start(self.new_queues().collect());
         }
+    }
+
+    fn are_features_acceptable(&self) -> bool {
+        let features = self.registers.driver_features;
+        features & !self.description.features == 0 && features & 1 << VIRTIO_F_VERSION_1 != 0
+    }
+
+    fn new_queues(&self) -> impl Iterator<Item = Result<Virtqueue, DriverError>> {
+        let Registers { queues, driver_features, .. } = &self.registers;
+        queues.iter().map(|layout| Virtqueue::new(layout, *driver_features, self.ram.clone()))
     }
 }
 
@@ -224,16 +232,23 @@ impl PciDevice for VirtioPci {
         &mut self.config
     }
 
-    fn pause(&mut self) {}
-
-    fn resume(&mut self) {}
-
-    fn save(&mut self) -> std::result::Result<snapshot::Section, snapshot::StateError> {
-        Err(snapshot::StateError::new("a virtio device cannot be saved"))
+    fn pause(&mut self) {
+        self.worker.pause();
     }
 
-    fn restore(&mut self, _: &snapshot::Section) -> std::result::Result<(), snapshot::StateError> {
-        Err(snapshot::StateError::new("a virtio device cannot be restored"))
+    fn resume(&mut self) {
+        self.worker.resume();
+    }
+
+    fn save(&mut self) -> Result<Section, StateError> {
+        let transport = self.save_transport();
+        self.worker.device().save(transport)
+    }
+
+    fn restore(&mut self, section: &Section) -> Result<(), StateError> {
+        let transport = self.worker.device().restore(section)?;
+        self.description.config = self.worker.device().describe().config;
+        self.restore_transport(&transport)
     }
 
     // The ISR stays zero: it serves INTx, which this transport lacks.
