@@ -3,12 +3,16 @@
 //! Left to the guest, that work is over a third of all the instructions in a boot.
 
 #![forbid(unsafe_code)]
+// The fuzz target links the tests for their kernels, and leaves the rest of them unused.
+#![cfg_attr(feature = "fuzzing", allow(unused))]
 
 mod decompress;
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzzing"))]
 mod tests;
 mod vmlinux;
 
+#[cfg(feature = "fuzzing")]
+pub use tests::fuzz_seeds;
 pub use vmlinux::Vmlinux;
 
 /// The payload is in a known format, and is damaged.

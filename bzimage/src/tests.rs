@@ -41,6 +41,13 @@ fn payloads(file: &[u8]) -> [Vec<u8>; 3] {
     [gzip.finish().unwrap(), [&lz4[..], &size].concat(), [&zstd[..], &size].concat()]
 }
 
+/// A kernel with every kind of relocation, and then its payload in each format.
+#[cfg(feature = "fuzzing")]
+pub fn fuzz_seeds() -> Vec<Vec<u8>> {
+    let file = kernel(&[None, Some(0), None, Some(8), None, Some(12)]);
+    std::iter::once(file.clone()).chain(payloads(&file)).collect()
+}
+
 fn relocated(relocations: &[Option<u64>], random: u64) -> [u64; 2] {
     let results = payloads(&kernel(relocations)).map(|payload| {
         let mut vmlinux = unpack(&payload, LIMIT).unwrap().unwrap();

@@ -186,10 +186,37 @@ fn what_is_no_dump_is_refused_with_the_cause() {
     assert_eq!(error(many.as_bytes()), DumpError::TooManyProcessors);
 }
 
+/// A dump in each format.
+pub fn samples() -> [String; 4] {
+    [raw(0, "lbr"), aida("lbr", true), fingerprint("lbr"), linux_log("lbr")]
+}
+
+/// The fuzz harness: any bytes as a dump. Returns how many groups of CPUs were judged.
+pub fn fuzz(bytes: &[u8]) -> usize {
+    let dump = match Dump::parse(bytes) {
+        Ok(dump) => dump,
+        Err(error) => {
+            assert!(!error.to_string().contains(char::is_control), "{error:?}");
+            return 0;
+        }
+    };
+    assert!(dump.damaged_lines().is_sorted_by(|a, b| a < b));
+    let groups = dump.check();
+    assert!(!groups.is_empty());
+    for Group { report, .. } in &groups {
+        let has_error = report.findings.iter().any(|finding| finding.severity == Severity::Error);
+        assert_eq!(has_error, report.verdict == Verdict::Inconsistent, "{report:?}");
+        for Finding { problem, mend, .. } in &report.findings {
+            assert!(!mend.is_empty() && !format!("{problem}{mend}").contains(char::is_control));
+        }
+    }
+    groups.len()
+}
+
 #[test]
 fn no_damage_makes_a_reader_panic() {
     let mut rng = Rng::with_seed(1);
-    for text in [raw(0, "lbr"), aida("lbr", true), fingerprint("lbr"), linux_log("lbr")] {
+    for text in samples() {
         let mut judged = 0;
         for _ in 0..150 {
             let mut bytes = text.clone().into_bytes();
@@ -203,7 +230,7 @@ fn no_damage_makes_a_reader_panic() {
                     bytes[at]
                 };
             }
-            judged += Dump::parse(&bytes).map_or(0, |dump| dump.check().len());
+            judged += fuzz(&bytes);
         }
         assert!(judged > 0);
     }

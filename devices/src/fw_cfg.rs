@@ -90,8 +90,8 @@ impl FwCfg {
     }
 }
 
-#[cfg(test)]
-mod tests {
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod tests {
     use super::*;
 
     fn read_item(device: &mut FwCfg, key: u16, length: usize) -> Vec<u8> {
@@ -101,12 +101,13 @@ mod tests {
         item
     }
 
-    #[test]
-    fn items_read_right_after_any_random_accesses() {
+    /// Accesses of any kind, after which the items must still read right.
+    pub fn fuzz(input: &[u8]) {
         let mut device = FwCfg::new(5 << 30, 3);
-        let mut rng = fastrand::Rng::with_seed(5);
-        for _ in 0..10_000 {
-            let mut data = vec![rng.u8(..0x20); rng.usize(..=4)];
+        let mut rng = choices::Rng::from_bytes(input);
+        while rng.has_input() {
+            let mut data = vec![0; rng.usize(..=4)];
+            data.fill_with(|| rng.u8(..) >> rng.u8(..8));
             if rng.bool() {
                 device.write(rng.u16(PORTS), &data);
             } else {
@@ -117,5 +118,10 @@ mod tests {
         assert_eq!(read_item(&mut device, FW_CFG_RAM_SIZE, 8), (5u64 << 30).to_le_bytes());
         assert_eq!(read_item(&mut device, FW_CFG_NB_CPUS, 2), [3, 0]);
         assert_eq!(read_item(&mut device, 0x19, 4), [0; 4]);
+    }
+
+    #[test]
+    fn items_read_right_after_any_random_accesses() {
+        choices::inputs(20, 4096).for_each(|input| fuzz(&input));
     }
 }

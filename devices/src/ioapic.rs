@@ -211,8 +211,8 @@ impl EdgeLine {
     }
 }
 
-#[cfg(test)]
-mod tests {
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod tests {
     use super::*;
 
     fn rig() -> (Arc<IoApic>, Arc<Mutex<Vec<Msi>>>) {
@@ -260,22 +260,29 @@ mod tests {
         assert_eq!(read(&ioapic, IOREDTBL), 0x8030);
     }
 
-    #[test]
-    fn random_accesses_send_only_to_the_apics() {
+    /// Accesses of any kind, which must send only to the APICs. Returns how many messages they sent.
+    pub fn fuzz(input: &[u8]) -> usize {
         let (ioapic, sent) = rig();
-        let mut rng = fastrand::Rng::with_seed(3);
-        for _ in 0..100_000 {
+        let mut rng = choices::Rng::from_bytes(input);
+        while rng.has_input() {
             let mut data = vec![0; rng.usize(..=16)];
             rng.fill(&mut data);
             let offset = [IOREGSEL, IOWIN, EOI, rng.u64(..WINDOW_SIZE)][rng.usize(..4)];
-            match rng.u8(..3) {
+            match rng.u8(..5) {
                 0 => ioapic.write(offset, &data),
                 1 => ioapic.read(offset, &mut data),
+                2 => write(&ioapic, rng.u8(..=IOREDTBL_END), rng.u32(..)),
+                3 => ioapic.end_of_interrupt(rng.u8(..)),
                 _ => ioapic.set_pin(rng.u8(..PIN_COUNT as u8), rng.bool()),
             }
         }
         assert_eq!(read(&ioapic, IOAPICVER), 0x17_0020);
-        assert!(!lock(&sent).is_empty());
         assert!(lock(&sent).iter().all(|message| message.address >> 20 == 0xFEE));
+        lock(&sent).len()
+    }
+
+    #[test]
+    fn random_accesses_send_only_to_the_apics() {
+        assert!(choices::inputs(100, 8192).map(|input| fuzz(&input)).sum::<usize>() > 100);
     }
 }

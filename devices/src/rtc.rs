@@ -214,8 +214,8 @@ fn date_of(days: i64) -> (i64, i64, i64) {
     (year, month, days - days_before(year, month) + 1)
 }
 
-#[cfg(test)]
-mod tests {
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod tests {
     use super::*;
 
     /// Thursday 29 February 2024, 23:59:58 UTC.
@@ -252,17 +252,23 @@ mod tests {
         assert_eq!(read_all(&mut rtc, LEAP_DAY + 2), [20, 24, 3, 1, 12, 0, 0, 6]);
     }
 
-    #[test]
-    fn it_can_be_set_and_runs_on_after_any_random_accesses() {
+    /// Accesses of any kind while the host's clock jumps, after which it can still be set and runs on.
+    pub fn fuzz(input: &[u8]) {
         let mut rtc = Rtc::default();
-        let mut rng = fastrand::Rng::with_seed(6);
-        for _ in 0..50_000 {
+        let mut rng = choices::Rng::from_bytes(input);
+        while rng.has_input() {
             let register = if rng.bool() { rng.usize(..0x0E) } else { rng.usize(..0x100) };
-            write(&mut rtc, register, rng.u8(..), LEAP_DAY);
-            rtc.read(rng.u16(PORTS), LEAP_DAY);
+            let now = LEAP_DAY + i64::from(rng.i32(..) >> rng.u8(..32));
+            write(&mut rtc, register, rng.u8(..), now);
+            rtc.read(rng.u16(PORTS), now);
         }
         set(&mut rtc, [0x19, 0x99, 0x12, 0x31, 0x23, 0x59, 0x59, 0], LEAP_DAY);
         assert_eq!(read_all(&mut rtc, LEAP_DAY + 1), [0x20, 0, 1, 1, 0, 0, 0, 7]);
+    }
+
+    #[test]
+    fn it_can_be_set_and_runs_on_after_any_random_accesses() {
+        choices::inputs(100, 4096).for_each(|input| fuzz(&input));
     }
 
     #[test]

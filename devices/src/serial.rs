@@ -192,8 +192,8 @@ fn register_at(port: u16) -> u8 {
     (port % 8) as u8
 }
 
-#[cfg(test)]
-mod tests {
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod tests {
     use std::io::{self, Read};
     use std::sync::mpsc;
 
@@ -253,17 +253,27 @@ mod tests {
         }
     }
 
-    #[test]
-    fn random_accesses_keep_the_backlog_bounded() {
+    /// Accesses and input of any kind, under which the backlog must stay bounded.
+    pub fn fuzz(input: &[u8]) {
         let mut serial = Serial::new(Box::new(io::sink()), || {});
-        let mut rng = fastrand::Rng::with_seed(4);
-        for _ in 0..100_000 {
+        let mut rng = choices::Rng::from_bytes(input);
+        while rng.has_input() {
             match rng.u8(..3) {
                 0 => serial.write(rng.u16(PORTS), rng.u8(..)),
                 1 => _ = serial.read(rng.u16(PORTS)),
-                _ => _ = serial.receive(&[0; 8][..rng.usize(..=8)]),
+                _ => {
+                    let (length, room) = (rng.usize(..256), serial.room());
+                    assert!(
+                        (length.min(room)..=length).contains(&serial.receive(&vec![0; length]))
+                    );
+                }
             }
             assert!(serial.backlog.len() <= BACKLOG_LIMIT);
         }
+    }
+
+    #[test]
+    fn random_accesses_keep_the_backlog_bounded() {
+        choices::inputs(60, 4096).for_each(|input| fuzz(&input));
     }
 }

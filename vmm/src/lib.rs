@@ -2,6 +2,8 @@
 //!
 //! This is a library only so that fuzz targets can link it. It is no API: keep its modules private.
 #![cfg_attr(test, allow(clippy::disallowed_methods, reason = "tests are not confined"))]
+// Fuzz targets link the test modules for their harnesses, and leave the rest of them unused.
+#![cfg_attr(feature = "fuzzing", allow(unused))]
 
 mod accel;
 mod api;
@@ -33,6 +35,13 @@ use anyhow::Result;
 
 use crate::cli::{Cli, Tool};
 use crate::ending::Ending;
+
+/// The fuzz harnesses, which lie among the tests of what they fuzz.
+#[cfg(feature = "fuzzing")]
+pub mod fuzz {
+    pub use crate::boot::tests::{fuzz as kernel, images as kernel_seeds};
+    pub use crate::vcpu::msr::tests::fuzz as plain_msrs;
+}
 
 /// The whole program.
 pub fn main() -> ExitCode {

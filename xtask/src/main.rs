@@ -2,6 +2,7 @@
 
 mod broken_kernel;
 mod cargo;
+mod fuzz;
 mod setup;
 
 use std::ffi::OsString;
@@ -34,6 +35,14 @@ enum Task {
     BrokenKernel,
     /// Set up, then run stress-ng in a guest for ten minutes, under perf record -b
     Stress,
+    /// Install cargo-fuzz, then run one fuzz target, or each in turn
+    Fuzz {
+        /// The name of a file in fuzz/targets
+        target: Option<String>,
+        /// How long each target runs
+        #[arg(long, default_value_t = 600, value_parser = clap::value_parser!(u32).range(1..1 << 31))]
+        seconds: u32,
+    },
     /// Set up, then compare a release build with its peers
     Bench {
         /// Run only the benchmarks whose names contain this
@@ -74,6 +83,7 @@ fn perform(task: Task) -> Result<()> {
             run_ignored(cargo, "check_kernel", "built_kernel")
         }
         Task::Stress => run_ignored(prepare(Profile::Release)?, "translator", ""),
+        Task::Fuzz { target, seconds } => fuzz::fuzz(target, seconds),
         Task::Bench { filter, rounds } => {
             let mut bench = prepare(Profile::Release)?;
             // The benchmarks only start other programs, so they need no optimising themselves.

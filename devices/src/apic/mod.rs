@@ -8,8 +8,8 @@ mod local;
 mod message;
 mod registers;
 mod state;
-#[cfg(test)]
-mod tests;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod tests;
 mod timer;
 mod vector_set;
 

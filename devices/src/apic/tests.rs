@@ -253,40 +253,48 @@ fn illegal_msr_accesses_are_refused() {
     }
 }
 
-#[test]
-fn random_accesses_never_yield_an_illegal_vector_or_a_stale_deadline() {
-    let mut rng = fastrand::Rng::with_seed(2);
+/// Accesses and messages of any kind, which must yield no illegal vector and no stale deadline.
+/// Returns how many interrupts were taken.
+pub fn fuzz(input: &[u8]) -> usize {
+    let mut rng = choices::Rng::from_bytes(input);
+    let mut rig = if rng.bool() { Rig::xapic() } else { Rig::x2apic() };
     let mut acknowledged = 0;
-    for round in 0..200 {
-        let mut rig = if round % 2 == 0 { Rig::xapic() } else { Rig::x2apic() };
-        for _ in 0..1000 {
-            rig.now += rng.u64(..1000);
-            let value = rng.u64(..) >> rng.u32(..64);
-            let mut data = value.to_le_bytes();
-            let data = &mut data[..[1, 2, 4, 4, 4, 8][rng.usize(..6)]];
-            let offset = rng.u64(..0x42) * 16 + if rng.u8(..8) == 0 { rng.u64(..16) } else { 0 };
-            let msr = 0x800 + rng.u32(..0x42);
+    while rng.has_input() {
+        rig.now += rng.u64(..1 << 40) >> rng.u32(..40);
+        let value = rng.u64(..) >> rng.u32(..64);
+        let mut data = value.to_le_bytes();
+        let data = &mut data[..[1, 2, 4, 4, 4, 8][rng.usize(..6)]];
+        let offset = rng.u64(..0x42) * 16 + if rng.u8(..8) == 0 { rng.u64(..16) } else { 0 };
+        let msr = 0x800 + rng.u32(..0x42);
 
-            let mut apic = rig.bus.apic(rng.usize(..4));
-            apic.advance(rig.now);
-            assert!(apic.timer_deadline().is_none_or(|deadline| deadline > rig.now));
-            let mut broadcast = None;
-            match rng.u8(..8) {
-                0 | 1 => broadcast = apic.write_page(offset, data, rig.now),
-                2 | 3 => broadcast = apic.write_msr(msr, value, rig.now).unwrap_or(None),
-                4 => apic.read_page(offset, data, rig.now),
-                5 => _ = (apic.read_msr(msr, rig.now), apic.set_base_msr(value << 8)),
-                6 => apic.raise_pmi(),
-                _ => {
-                    let vector = apic.acknowledge_interrupt();
-                    assert!(vector.is_none_or(|vector| vector >= 16));
-                    acknowledged += usize::from(vector.is_some());
-                }
+        let mut apic = rig.bus.apic(rng.usize(..4));
+        apic.advance(rig.now);
+        assert!(apic.timer_deadline().is_none_or(|deadline| deadline > rig.now));
+        let mut broadcast = None;
+        match rng.u8(..9) {
+            0 | 1 => broadcast = apic.write_page(offset, data, rig.now),
+            2 | 3 => broadcast = apic.write_msr(msr, value, rig.now).unwrap_or(None),
+            4 => apic.read_page(offset, data, rig.now),
+            5 => _ = (apic.read_msr(msr, rig.now), apic.set_base_msr(value << 8)),
+            6 => apic.raise_pmi(),
+            7 => _ = (apic.take_nmi(), apic.take_init(), apic.take_startup()),
+            _ => {
+                let (pending, vector) = (apic.pending_interrupt(), apic.acknowledge_interrupt());
+                assert_eq!(vector, pending);
+                assert!(vector.is_none_or(|vector| vector >= 16 && vector >> 4 > apic.cr8()));
+                acknowledged += usize::from(vector.is_some());
             }
-            drop(apic);
-            rig.pass_on(broadcast);
+        }
+        drop(apic);
+        rig.pass_on(broadcast);
+        if rng.bool() {
             rig.bus.send(Msi { address: 0xFEE0_0000 | rng.u64(..1 << 20), data: rng.u32(..) });
         }
     }
-    assert!(acknowledged > 0);
+    acknowledged
+}
+
+#[test]
+fn random_accesses_never_yield_an_illegal_vector_or_a_stale_deadline() {
+    assert!(choices::inputs(200, 16 << 10).map(|input| fuzz(&input)).sum::<usize>() > 0);
 }

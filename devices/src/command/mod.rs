@@ -4,7 +4,7 @@
 //! guest RAM once, runs it on the writing vCPU's thread and writes the result back. A device is a
 //! [`CommandSet`], which knows nothing of PCI.
 
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod testing;
 #[cfg(test)]
 mod tests;

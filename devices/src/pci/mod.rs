@@ -8,8 +8,8 @@ mod bus;
 mod config;
 mod msix;
 mod state;
-#[cfg(test)]
-mod tests;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod tests;
 
 use std::sync::{Arc, Mutex};
 
@@ -62,7 +62,7 @@ pub trait PciDevice: Send {
 pub type SharedPciDevice = Arc<Mutex<dyn PciDevice>>;
 
 /// Writes to a device's MSI-X table, for tests that have no bus.
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzzing"))]
 pub(crate) fn write_msix_table(config: &ConfigSpace, bar: usize, offset: u64, value: u64) {
     config.msix_in(bar).expect("the BAR holds the table").write_bar(offset, &value.to_le_bytes());
 }

@@ -149,26 +149,33 @@ fn a_bar_larger_than_the_window_is_refused() {
     assert!(matches!(result, Err(PciError::NoAddressSpace(0x20_0000))));
 }
 
+/// Accesses of any kind, which must stay within the device's BARs and leave its identity alone.
+pub fn fuzz(input: &[u8]) {
+    let mut rng = choices::Rng::from_bytes(input);
+    let rig = Rig::new();
+    while rng.has_input() {
+        let mut data = vec![0; rng.usize(..=16)];
+        rng.fill(&mut data);
+        let bar = u64::from(rig.read_config(1, 0x10 + 4 * rng.u32(..2)));
+        let address = bar.wrapping_add_signed(rng.i64(-0x10..0x2010) >> rng.u8(..8));
+        match rng.u8(..8) {
+            0 => {
+                rig.select(rng.u32(..4), rng.u32(..0x100));
+                rig.bus.write_port(rng.u16(CONFIG_PORTS), &data);
+            }
+            1 => rig.bus.write_port(rng.u16(CONFIG_PORTS), &data),
+            2 => rig.bus.read_port(rng.u16(CONFIG_PORTS), &mut data),
+            3 => rig.bus.write_ecam(1 << 15 | rng.u64(..0x110), &data),
+            4 => rig.bus.read_ecam(rng.u64(..ECAM_SIZE), &mut data),
+            5 => _ = rig.bus.write_memory(address, &data),
+            6 => _ = rig.bus.read_memory(address, &mut data),
+            _ => rig.msix.signal(rng.u16(..5)),
+        }
+    }
+    assert_eq!(rig.read_config(1, 0x00), 0x5678_1234);
+}
+
 #[test]
 fn random_accesses_leave_the_identity_alone() {
-    let mut rng = fastrand::Rng::with_seed(1);
-    for _ in 0..200 {
-        let rig = Rig::new();
-        for _ in 0..500 {
-            let mut data = vec![0; rng.usize(..=16)];
-            rng.fill(&mut data);
-            let address = MEMORY_BAR + rng.u64(..0x3010);
-            match rng.u8(..8) {
-                0 => rig.select(rng.u32(..4), rng.u32(..0x100)),
-                1 => rig.bus.write_port(rng.u16(CONFIG_PORTS), &data),
-                2 => rig.bus.read_port(rng.u16(CONFIG_PORTS), &mut data),
-                3 => rig.bus.write_ecam(1 << 15 | rng.u64(..0x110), &data),
-                4 => rig.bus.read_ecam(rng.u64(..ECAM_SIZE), &mut data),
-                5 => _ = rig.bus.write_memory(address, &data),
-                6 => _ = rig.bus.read_memory(address, &mut data),
-                _ => rig.msix.signal(rng.u16(..5)),
-            }
-        }
-        assert_eq!(rig.read_config(1, 0x00), 0x5678_1234);
-    }
+    choices::inputs(200, 8192).for_each(|input| fuzz(&input));
 }

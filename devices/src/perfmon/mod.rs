@@ -5,8 +5,8 @@ mod counters;
 mod events;
 mod source;
 mod state;
-#[cfg(test)]
-mod tests;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod tests;
 
 use std::sync::Arc;
 

@@ -295,11 +295,11 @@ fn a_tampered_state_is_refused_or_works() {
     assert!(accepted > 10 && refused > 10, "{accepted} accepted, {refused} refused");
 }
 
-#[test]
-fn random_commands_never_panic_and_a_refusal_changes_nothing() {
-    let (mut rig, mut random) = (Rig::new(), fastrand::Rng::with_seed(5));
+/// Commands of any kind, where a refusal must change nothing. Returns how many of each were taken.
+pub fn fuzz(input: &[u8]) -> [u32; 12] {
+    let (mut rig, mut random) = (Rig::new(), choices::Rng::from_bytes(input));
     let mut accepted = [0; 12];
-    for _ in 0..20_000 {
+    while random.has_input() {
         let (op, handle, before) = (random.u32(..12), random.u32(..10), rig.state());
         let mut small =
             |limit| if random.u8(..8) == 0 { random.u64(..) } else { random.u64(..limit) };
@@ -326,5 +326,11 @@ fn random_commands_never_panic_and_a_refusal_changes_nothing() {
             Err(error) => assert_eq!(rig.state(), before, "op {op} failed with {error}"),
         }
     }
+    accepted
+}
+
+#[test]
+fn random_commands_never_panic_and_a_refusal_changes_nothing() {
+    let accepted = choices::inputs(1, 512 << 10).map(|input| fuzz(&input)).next().unwrap();
     assert!(accepted[1..10].iter().all(|&count| count > 20), "{accepted:?}");
 }

@@ -4,8 +4,8 @@
 
 mod blocks;
 mod state;
-#[cfg(test)]
-mod tests;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod tests;
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};

@@ -315,45 +315,63 @@ fn a_tampered_state_is_refused_or_works() {
     assert!(accepted > 10 && refused > 10, "{accepted} accepted, {refused} refused");
 }
 
-#[test]
-fn random_tables_and_commands_never_panic_or_hang() {
-    let mut random = fastrand::Rng::with_seed(5);
-    let mut address = || {
-        let page = random.u64(1..8) * BLOCK_SIZE;
-        match random.u8(..24) {
-            0 => random.u64(..),
-            1 => RAM_SIZE - BLOCK_SIZE * random.u64(..2),
-            2 => page + random.u64(..BLOCK_SIZE),
-            3..8 => page | TABLE_LINK,
-            _ => page,
-        }
-    };
-    let (mut rig, mut random) = (Rig::new(EVERYTHING), fastrand::Rng::with_seed(6));
+fn random_address(random: &mut choices::Rng) -> u64 {
+    let page = random.u64(1..8) * BLOCK_SIZE;
+    match random.u8(..24) {
+        0 => random.u64(..),
+        1 => RAM_SIZE - BLOCK_SIZE * random.u64(..2),
+        2 => page + random.u64(..BLOCK_SIZE),
+        3..8 => page | TABLE_LINK,
+        _ => page,
+    }
+}
+
+/// Tables and commands of any kind, after which a reset must leave the device quiet and free.
+/// Returns how many samples were stored, and the alerts that were seen.
+pub fn fuzz(input: &[u8]) -> (u64, u32) {
+    let (mut rig, random) = (Rig::new(EVERYTHING), &mut choices::Rng::from_bytes(input));
     let (mut produced, mut alerts) = (0, 0);
-    for _ in 0..400 {
+    while random.has_input() {
         // Any page may be both a table and a block, so samples overwrite the tables too.
         for page in (1..8).map(|number| number * BLOCK_SIZE) {
-            rig.write(page, &[(); 4].map(|()| address()));
+            rig.write(page, &[(); 4].map(|()| random_address(random)));
             rig.write(page + TRAILER_OFFSET, &[[0, 0, STATE_ALERT, u64::MAX][random.usize(..4)]]);
         }
-        let (functions, table_entry) = (BASIC | (random.u32(..) & DIAGNOSTIC), address());
+        let (functions, table_entry) =
+            (BASIC | (random.u32(..) & DIAGNOSTIC), random_address(random));
         let first = rig.driver.bus.ram.read_obj(GuestAddress(table_entry)).ok();
-        let data_entry = first.filter(|_| random.u8(..8) != 0).unwrap_or_else(&mut address);
+        let data_entry =
+            first.filter(|_| random.u8(..8) != 0).unwrap_or_else(|| random_address(random));
         let controls = Controls { enabled: functions, active: functions, ..RUNNING };
         rig.set(Controls { table_entry, data_entry, ..controls }).unwrap();
-        rig.take(200);
-        produced += rig.query().produced;
+        let count = random.u64(..400);
+        rig.take(count);
+        let stored = rig.query().produced;
+        assert!(stored <= count, "{stored} samples of {count}");
+        produced += stored;
         alerts |= rig.alerts();
 
-        for _ in 0..8 {
+        for _ in 0..random.u8(..16) {
             let size = [0, 4, size_of::<Controls>(), size_of::<Information>()][random.usize(..4)];
-            let mut noise: Vec<u8> = (0..size).map(|_| random.u8(..) >> random.u8(..8)).collect();
-            let _ = rig.driver.call(random.u32(..7), random.u32(..3), &mut noise[..]);
+            let mut payload = controls.as_bytes().to_vec();
+            payload.resize(size, 0);
+            for _ in 0..random.usize(..=size.min(4)) {
+                payload[random.usize(..size)] = random.u8(..);
+            }
+            let _ = rig.driver.call(random.u32(..7), random.u32(..3), &mut payload[..]);
             rig.take(1);
         }
         rig.driver.reset();
+        assert_eq!(rig.producer.interval(), None);
         rig.driver.send(OP_RESERVE, 0, ()).unwrap();
     }
+    (produced, alerts)
+}
+
+#[test]
+fn random_tables_and_commands_never_panic_or_hang() {
+    let reached = choices::inputs(20, 4096).map(|input| fuzz(&input));
+    let (produced, alerts) = reached.fold((0, 0), |all, one| (all.0 + one.0, all.1 | one.1));
     assert!(produced > 10_000, "only {produced} samples got past the checks");
     assert_eq!(alerts, ALERT_BLOCK_READY | ALERT_BAD_TABLE_ENTRY | ALERT_BAD_ENTRY_ADDRESS);
 }

@@ -11,8 +11,8 @@ pub mod net;
 mod pci;
 mod queue;
 mod state;
-#[cfg(test)]
-mod tests;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod tests;
 mod worker;
 
 use std::os::fd::OwnedFd;

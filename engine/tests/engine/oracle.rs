@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use fastrand::Rng;
+use choices::Rng;
 use iced_x86::{Code, Mnemonic as M};
 use perfvisor_engine::{Exception, Exit};
 

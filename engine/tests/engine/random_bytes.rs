@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use fastrand::Rng;
+use choices::Rng;
 use iced_x86::{Decoder, DecoderOptions};
 use perfvisor_engine::bits::{cr0, cr4, efer, rflags, seg};
 use perfvisor_engine::{CpuState, Segment};
@@ -27,6 +27,22 @@ enum Mode {
     Compatibility,
     Long,
 }
+
+const CASES: [(Mode, u8); 9] = {
+    let (flat, paged) = (Mode::Protected { paging: false }, Mode::Protected { paging: true });
+    let (compatibility, long) = (Mode::Compatibility, Mode::Long);
+    [
+        (long, 0),
+        (long, 3),
+        (compatibility, 0),
+        (compatibility, 3),
+        (paged, 0),
+        (paged, 3),
+        (flat, 0),
+        (flat, 3),
+        (Mode::Real, 0),
+    ]
+};
 
 /// Random bytes, with the prefixes and escapes that lead to the rarer instructions.
 fn random_instruction(rng: &mut Rng, bitness: u32) -> Vec<u8> {
@@ -98,36 +114,38 @@ fn starting_state(rng: &mut Rng, base: &CpuState, mode: Mode, ring: u8) -> CpuSt
 
 /// Returns how many instructions retired, and adds the mnemonics that were started from.
 fn run_machine(
-    seed: u64,
-    mode: Mode,
-    ring: u8,
+    rng: &mut Rng,
+    (mode, ring): (Mode, u8),
+    count: usize,
     mnemonics: &mut BTreeSet<iced_x86::Mnemonic>,
 ) -> u64 {
-    let mut rng = Rng::with_seed(seed);
     let mut guest = Guest::new();
-    let base = starting_state(&mut rng, &guest.cpu.state, mode, ring);
+    let mut bulk = rng.fork();
+    let base = starting_state(rng, &guest.cpu.state, mode, ring);
     let mut starts = Vec::new();
     let mut code = Vec::new();
-    while starts.len() < STARTS {
-        let bytes = random_instruction(&mut rng, base.bitness());
+    while starts.len() < count {
+        let bytes = random_instruction(rng, base.bitness());
         mnemonics.insert(Decoder::new(base.bitness(), &bytes, 0).decode().mnemonic());
         starts.push(code.len() as u64);
         code.extend(bytes);
     }
-    let mut words = |count| (0..count).flat_map(|_| operand(&mut rng).to_le_bytes()).collect();
-    let [descriptors, data, table]: [Vec<u8>; 3] = [6, 512, 512].map(&mut words);
+    let words = |rng: &mut Rng, count| -> Vec<u8> {
+        (0..count).flat_map(|_| operand(rng).to_le_bytes()).collect()
+    };
+    let (descriptors, data, table) = (words(rng, 6), words(&mut bulk, 512), words(&mut bulk, 512));
     guest.write(CODE_FRAME, &code);
     guest.write(GDT + 0x30, &descriptors);
     guest.write_u64(GDT + 0x38 + rng.u64(..5) * 8, rng.u64(..) | 1 << 47);
     DATA_FRAMES.iter().for_each(|&frame| guest.write(frame, &data));
     guest.write(RANDOM_TABLE, &table);
     guest.write(RANDOM_TABLE, &((pte::USER | pte::PS) as u32).to_le_bytes());
-    let fpu = UserState::random(&mut rng).fpu;
+    let fpu = UserState::random(&mut bulk).fpu;
 
     for start in starts {
         let state = &mut guest.cpu.state;
         *state = base.clone();
-        state.gpr = std::array::from_fn(|_| operand(&mut rng));
+        state.gpr = std::array::from_fn(|_| operand(rng));
         state.rip = if state.is_64_bit() { CODE + start } else { start };
         state.fpu.0 = fpu;
         guest.cpu.pending_exception = None;
@@ -135,9 +153,21 @@ fn run_machine(
         guest.board.interrupt = (rng.u8(..32) == 0).then(|| rng.u8(16..));
         let before = guest.cpu.instructions();
         guest.cpu.run(&mut guest.board, BUDGET);
-        assert!(guest.cpu.instructions() - before <= BUDGET, "seed {seed} overran its budget");
+        assert!(guest.cpu.instructions() - before <= BUDGET, "the budget was overrun");
     }
     guest.cpu.instructions()
+}
+
+/// The fuzz harness. Returns how many instructions retired.
+pub fn fuzz(input: &[u8]) -> u64 {
+    let mut rng = Rng::from_bytes(input);
+    let (case, count) = (rng.choice(CASES).unwrap(), rng.usize(1..=48));
+    run_machine(&mut rng, case, count, &mut BTreeSet::new())
+}
+
+#[test]
+fn the_fuzz_harness_runs_code() {
+    assert!(choices::inputs(50, 4096).map(|input| fuzz(&input)).sum::<u64>() > 500);
 }
 
 /// Names the failing case, since a panic in the engine cannot.
@@ -153,15 +183,12 @@ impl Drop for Case {
 
 #[test]
 fn random_bytes_never_panic_or_hang() {
-    let (flat, paged) = (Mode::Protected { paging: false }, Mode::Protected { paging: true });
-    let modes = [flat, paged, Mode::Compatibility, Mode::Long];
-    let cases = modes.into_iter().flat_map(|mode| [(mode, 0), (mode, 3)]);
-    for (mode, ring) in cases.chain([(Mode::Real, 0)]) {
+    for (mode, ring) in CASES {
         let mut mnemonics = BTreeSet::new();
         let mut retired = 0;
         for seed in seeds(100) {
             let _case = Case(seed, mode, ring);
-            retired += run_machine(seed, mode, ring, &mut mnemonics);
+            retired += run_machine(&mut Rng::with_seed(seed), (mode, ring), STARTS, &mut mnemonics);
         }
         // A set-up that faults at once would pass without testing anything.
         let starts = (seeds(100).count() * STARTS) as u64;

@@ -1,6 +1,6 @@
 //! XSAVEC, XSAVES, XRSTORS and XSETBV as a kernel uses them, with the LBR state.
 
-use fastrand::Rng;
+use choices::Rng;
 use perfvisor_engine::bits::gpr::{RAX, RBX, RCX, RDX, RSI};
 use perfvisor_engine::{Exception, FpuState};
 

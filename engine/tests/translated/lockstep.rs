@@ -1,7 +1,10 @@
 //! Runs seeded random programs on the interpreter and the translator together, with the PMU on,
 //! and compares everything that the guest could see each time that they stop.
 
-use fastrand::Rng;
+use std::sync::LazyLock;
+
+use choices::Rng;
+use iced_x86::Code;
 use perfvisor_engine::bits::gpr;
 use perfvisor_engine::{Exception, Exit, Translation};
 
@@ -142,33 +145,52 @@ impl Pair {
     }
 }
 
+/// Runs one program several times. Returns how many PMIs and faults it met.
+fn run_random_program(pair: &mut Pair, rng: &mut Rng) -> (u64, u64) {
+    static CODES: LazyLock<[Vec<Code>; 2]> =
+        LazyLock::new(|| [Family::Integer.codes(), Family::ALL.map(Family::codes).concat()]);
+    let (codes, length, warms_up) = (&CODES[rng.usize(..2)], rng.usize(20..300), rng.bool());
+    let mut program = Program::random(rng, codes, length);
+    pair.0.iter().for_each(|guest| guest.write(CODE_FRAME, program.bytes()));
+    let (mut pmis, mut faults) = (0, 0);
+    for run in 0..5 {
+        // What has been interpreted once is translated in longer runs, past branches.
+        let warm_up = run == 0 && warms_up;
+        pair.0[1].cpu.translation = if warm_up { Translation::Off } else { Translation::Always };
+        if let Some((address, value)) = program.change_a_constant(rng) {
+            pair.0.iter().for_each(|guest| guest.store_from_sibling(address, value));
+        }
+        let start = UserState::random(&mut rng.fork());
+        pair.0.iter_mut().for_each(|guest| guest.start_program(&start));
+        pair.program_pmu(rng);
+        let undefined = |rip| program.undefined_flags_at(rip);
+        pmis += pair.run_past_pmis(rng, undefined).1;
+        faults += u64::from(pair.0[0].cpu.state.rip != program.end());
+    }
+    (pmis, faults)
+}
+
+/// The fuzz harness. Returns how many instructions ran as translated code.
+pub fn fuzz(input: &[u8]) -> Option<u64> {
+    let mut pair = Pair::new()?;
+    run_random_program(&mut pair, &mut Rng::from_bytes(input));
+    Some(pair.0[1].cpu.translated_instructions())
+}
+
+#[test]
+fn the_fuzz_harness_runs_translated_code() {
+    let translated: Option<u64> = choices::inputs(10, 4096).map(|input| fuzz(&input)).sum();
+    assert!(translated.is_none_or(|count| count > 1000), "{translated:?}");
+}
+
 #[test]
 fn random_programs_count_fault_and_record_alike() {
     let Some(mut pair) = Pair::new() else { return };
-    let (integer, all) = (Family::Integer.codes(), Family::ALL.map(Family::codes).concat());
     let (mut pmis, mut faults) = (0, 0);
     for seed in seeds(400) {
         eprintln!("seed {seed}");
-        let mut rng = Rng::with_seed(seed);
-        let length = rng.usize(20..300);
-        let mut program =
-            Program::random(&mut rng, if seed % 2 == 0 { &integer } else { &all }, length);
-        pair.0.iter().for_each(|guest| guest.write(CODE_FRAME, program.bytes()));
-        for run in 0..5 {
-            // What has been interpreted once is translated in longer runs, past branches.
-            let warm_up = run == 0 && seed % 4 < 2;
-            pair.0[1].cpu.translation =
-                if warm_up { Translation::Off } else { Translation::Always };
-            if let Some((address, value)) = program.change_a_constant(&mut rng) {
-                pair.0.iter().for_each(|guest| guest.store_from_sibling(address, value));
-            }
-            let start = UserState::random(&mut rng);
-            pair.0.iter_mut().for_each(|guest| guest.start_program(&start));
-            pair.program_pmu(&mut rng);
-            let undefined = |rip| program.undefined_flags_at(rip);
-            pmis += pair.run_past_pmis(&mut rng, undefined).1;
-            faults += u64::from(pair.0[0].cpu.state.rip != program.end());
-        }
+        let met = run_random_program(&mut pair, &mut Rng::with_seed(seed));
+        (pmis, faults) = (pmis + met.0, faults + met.1);
     }
     assert!(pmis > 100 && faults > 100 || seeds(400).count() < 400, "{pmis} PMIs, {faults} faults");
     pair.assert_translated_share(0.3);

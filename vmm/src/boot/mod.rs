@@ -9,8 +9,8 @@ mod image;
 mod linux;
 mod multiboot;
 mod placement;
-#[cfg(test)]
-mod tests;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod tests;
 
 use anyhow::Result;
 use devices::GuestRam;

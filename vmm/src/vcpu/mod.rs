@@ -2,7 +2,7 @@
 
 mod alarm;
 mod doorbell;
-mod msr;
+pub mod msr;
 mod platform;
 mod pool;
 mod probe;

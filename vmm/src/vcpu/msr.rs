@@ -118,9 +118,33 @@ impl Msrs {
     }
 }
 
-#[cfg(test)]
-mod tests {
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod tests {
     use super::*;
+
+    /// Writes of any kind. One that is refused changes nothing, and none changes another MSR.
+    /// Returns how many were taken.
+    pub fn fuzz(input: &[u8]) -> usize {
+        let mut rng = choices::Rng::from_bytes(input);
+        let mut msrs = Msrs::new(&PmuModel::default(), 0);
+        let known: Vec<u32> = (0..=IA32_MTRR_DEF_TYPE).filter(|&n| msrs.read(n).is_ok()).collect();
+        let mut taken = 0;
+        while rng.has_input() {
+            let msr = if rng.bool() { *rng.choice(&known).unwrap() } else { rng.u32(..) };
+            let before = msrs.clone();
+            let is_taken = msrs.write(msr, rng.u64(..) >> rng.u8(..64)).is_ok();
+            assert!(!is_taken || known.contains(&msr), "{msr:#x} cannot be read back");
+            let mut kept = known.iter().filter(|&&other| !is_taken || other != msr);
+            assert!(kept.all(|&other| msrs.read(other) == before.read(other)), "{msr:#x}");
+            taken += usize::from(is_taken);
+        }
+        taken
+    }
+
+    #[test]
+    fn random_writes_reach_only_their_own_register() {
+        assert!(choices::inputs(10, 4096).map(|input| fuzz(&input)).sum::<usize>() > 100);
+    }
 
     #[test]
     fn writes_keep_to_the_defined_bits() {

@@ -16,8 +16,8 @@ mod names;
 mod nodes;
 mod server;
 mod stdio;
-#[cfg(test)]
-mod tests;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod tests;
 
 use snapshot::{Section, StateError};
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;

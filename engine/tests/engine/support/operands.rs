@@ -1,6 +1,6 @@
 //! Chooses operands for one instruction, and the set-up that keeps it inside the data pages.
 
-use fastrand::Rng;
+use choices::Rng;
 use iced_x86::{
     Code, CpuidFeature, IcedError, Instruction, MemoryOperand, Mnemonic as M,
     OpCodeOperandKind as K, OpKind, Register,

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::ops::Range;
 
-use fastrand::Rng;
+use choices::Rng;
 
 /// Where programs and their data lie, in the test process and in the guest alike.
 pub const CODE: u64 = 0x1000_0000;

@@ -2,7 +2,7 @@
 
 use abi::gpu::{self, Dispatch, MEMORY_BYTES, METHOD_HOST_TRAP, METHOD_STOCHASTIC};
 use abi::{ioctl, profiler};
-use fastrand::Rng;
+use choices::Rng;
 use gpu_isa::{Address, Alu, Atomic, Instruction, Kernel, Operand, Space, Special};
 use zerocopy::IntoBytes;
 
@@ -85,22 +85,24 @@ fn code_object(random: &mut Rng) -> Vec<u8> {
     object
 }
 
+/// A fuzz harness. Returns whether the code object ran.
+pub fn fuzz_code_object(input: &[u8]) -> bool {
+    let mut random = Rng::from_bytes(input);
+    let mut driver = Driver::new();
+    let context = driver.context();
+    let Ok(kernel) = driver.load(context, code_object(&mut random)) else { return false };
+    let groups = [(); 3].map(|()| random.choice([1, 2, gpu::MAX_GROUPS]).unwrap());
+    let mut dispatch = Dispatch { kernel, groups, watchdog_cycles: 2000, ..Dispatch::default() };
+    dispatch.buffers[0] = driver.buffer(context, 64).unwrap();
+    driver.trace(context, METHOD_STOCHASTIC, 256, 4);
+    let ran = driver.call(gpu::IOCTL_DISPATCH, context, dispatch).is_ok();
+    assert!(driver.finish().instructions <= 2000 && !driver.gpu.is_busy());
+    ran
+}
+
 #[test]
 fn random_code_objects_are_refused_or_end() {
-    let mut ran = 0;
-    for seed in 0..3000 {
-        let mut random = Rng::with_seed(seed);
-        let mut driver = Driver::new();
-        let context = driver.context();
-        let Ok(kernel) = driver.load(context, code_object(&mut random)) else { continue };
-        let groups = [(); 3].map(|()| random.choice([1, 2, gpu::MAX_GROUPS]).unwrap());
-        let mut dispatch =
-            Dispatch { kernel, groups, watchdog_cycles: 2000, ..Dispatch::default() };
-        dispatch.buffers[0] = driver.buffer(context, 64).unwrap();
-        driver.trace(context, METHOD_STOCHASTIC, 256, 4);
-        ran += u32::from(driver.call(gpu::IOCTL_DISPATCH, context, dispatch).is_ok());
-        assert!(driver.finish().instructions <= 2000 && !driver.gpu.is_busy(), "seed {seed}");
-    }
+    let ran = choices::inputs(3000, 512).filter(|input| fuzz_code_object(input)).count();
     assert!((1000..2900).contains(&ran), "{ran} ran");
 }
 
@@ -119,40 +121,46 @@ fn busy_device() -> Driver {
     driver
 }
 
-#[test]
-fn random_commands_leak_nothing() {
+/// A fuzz harness. Returns how many commands got past their checks.
+pub fn fuzz_commands(input: &[u8]) -> u32 {
     let other_ops =
         [gpu::OP_OPEN, gpu::OP_POLL, profiler::OP_OPEN, gpu::OP_CLOSE, profiler::OP_CLOSE];
-    let mut accepted = 0;
-    for seed in 0..400 {
-        let mut random = Rng::with_seed(seed);
-        let mut driver = busy_device();
-        for _ in 0..200 {
-            let request = random.choice(REQUESTS).unwrap();
-            let (op, size) = match random.u8(..40) {
-                0 => (word(&mut random), random.usize(..64)),
-                1 | 2 => (random.choice(other_ops).unwrap(), 4),
-                _ => (op(request), ioctl::size(request)),
-            };
-            let size = size + random.choice([0, 0, 0, 4, 24, 40, 64]).unwrap();
-            let mut words: Vec<_> = (0..size.div_ceil(4)).map(|_| word(&mut random)).collect();
-            let handle = random.u32(1..4);
-            accepted +=
-                u32::from(driver.command(op, handle, &mut words.as_mut_bytes()[..size]).is_ok());
-            let (op, offset) = (random.u8(..7), word(&mut random));
-            let value = u64::from(word(&mut random)) << random.choice([0, 32]).unwrap();
-            let _ = driver.register(handle, op, offset, value);
-            let _ = driver.sampling(handle, random.u32(..6), random.u32(..4));
-            driver.run(random.u64(..60));
+    let mut random = Rng::from_bytes(input);
+    let mut driver = busy_device();
+    let (mut accepted, mut handles) = (0, vec![1, 2]);
+    while random.has_input() {
+        let request = random.choice(REQUESTS).unwrap();
+        let (op, size) = match random.u8(..40) {
+            0 => (word(&mut random), random.usize(..64)),
+            1 | 2 => (random.choice(other_ops).unwrap(), 4 * random.usize(..2)),
+            _ => (op(request), ioctl::size(request)),
+        };
+        let size = size + random.choice([0, 0, 0, 4, 24, 40, 64]).unwrap();
+        let mut words: Vec<_> = (0..size.div_ceil(4)).map(|_| word(&mut random)).collect();
+        let handle = random.u32(1..4);
+        if let Ok(handle) = driver.command(op, handle, &mut words.as_mut_bytes()[..size]) {
+            accepted += 1;
+            handles.push(handle);
         }
-
-        for handle in 1..32 {
-            let _ = driver.command(gpu::OP_CLOSE, handle, &mut []);
-            let _ = driver.command(profiler::OP_CLOSE, handle, &mut []);
-        }
-        let context = driver.context();
-        assert!(driver.buffer(context, MEMORY_BYTES).is_ok(), "seed {seed}");
-        driver.profiler(profiler::SCOPE_DEVICE, None, 0);
+        let (op, offset) = (random.u8(..7), word(&mut random));
+        let value = u64::from(word(&mut random)) << random.choice([0, 32]).unwrap();
+        let _ = driver.register(handle, op, offset, value);
+        let _ = driver.sampling(handle, random.u32(..6), random.u32(..4));
+        driver.run(random.u64(..60));
     }
+
+    for handle in handles {
+        let _ = driver.command(gpu::OP_CLOSE, handle, &mut []);
+        let _ = driver.command(profiler::OP_CLOSE, handle, &mut []);
+    }
+    let context = driver.context();
+    assert!(driver.buffer(context, MEMORY_BYTES).is_ok(), "device memory has leaked");
+    driver.profiler(profiler::SCOPE_DEVICE, None, 0);
+    accepted
+}
+
+#[test]
+fn random_commands_leak_nothing() {
+    let accepted: u32 = choices::inputs(400, 8192).map(|input| fuzz_commands(&input)).sum();
     assert!(accepted > 2000, "only {accepted} commands got past their checks");
 }

@@ -2,7 +2,7 @@
 
 mod hostile;
 mod ordinary;
-mod random;
+pub mod random;
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::FileTypeExt;
 
-use fastrand::Rng;
+use choices::Rng;
 
 use super::*;
 
@@ -13,7 +13,6 @@ const NAMES: [&str; 16] = [
 /// However deep a link lies, these stay within the made-up host: a link is made in a share.
 const LINK_TARGETS: [&str; 5] = ["a", "..", "../etc", "../etc/passwd", "../proc/secret"];
 const LIMITS: Limits = Limits { descriptors: 24, nodes: 200 };
-const REQUESTS: usize = 4000;
 
 struct Fuzzer {
     client: Client,
@@ -56,47 +55,52 @@ impl Fuzzer {
                     .setattr(node, SetattrIn { valid, fh, size, mode, ..SetattrIn::default() })?;
             }
             17 => client.forget(node, rng.u64(..2)),
-            _ => self.send_noise(node),
+            _ => self.send_noise(node, fh),
         }
         Ok(())
     }
 
-    /// Random bytes, under any opcode that neither starts afresh nor takes a mode.
-    fn send_noise(&mut self, node: u64) {
+    /// Random bytes, under any opcode that neither starts afresh, takes a mode, nor fills the disk.
+    fn send_noise(&mut self, node: u64, fh: u64) {
         let opcode = self.rng.u32(..60);
-        let spared = [FUSE_INIT, FUSE_DESTROY, FUSE_SETATTR, FUSE_MKDIR, FUSE_SYMLINK];
+        let spared =
+            [FUSE_INIT, FUSE_DESTROY, FUSE_SETATTR, FUSE_MKDIR, FUSE_SYMLINK, FUSE_FALLOCATE];
         if !spared.contains(&opcode) {
             let mut body = vec![0; self.rng.usize(..128)];
             self.rng.fill(&mut body);
-            self.client.send(opcode, node, &[&body]);
+            // Most requests on an open file start with its handle.
+            let handle = if self.rng.bool() { fh.as_bytes() } else { &[] };
+            self.client.send(opcode, node, &[handle, &body]);
         }
     }
 }
 
+/// Requests of any kind, after which every rule must still hold. Returns how many files they made.
+pub fn fuzz(input: &[u8]) -> usize {
+    let mut client = Client::with(&SHARES, LIMITS);
+    let (before, at_rest) = (client.protected_files(), client.open_descriptors());
+    let files_before = all_files(client.root.path()).len();
+    let starts = ["work", "work/way", "work/way/fixed", "other", "tmp/way/job", "etc/passwd"];
+    let nodes = starts.iter().map(|path| client.node(path)).chain([ROOT_ID]).collect();
+    let mut fuzzer = Fuzzer { client, rng: Rng::from_bytes(input), nodes, handles: vec![0] };
+    while fuzzer.rng.has_input() {
+        let _ = fuzzer.step();
+    }
+
+    let client = fuzzer.client;
+    assert_eq!(client.protected_files(), before);
+    assert!(client.open_descriptors() - at_rest <= LIMITS.descriptors);
+    let files = all_files(client.root.path());
+    for (path, status) in &files {
+        let kind = status.file_type();
+        assert!(!kind.is_char_device() && !kind.is_block_device(), "{path:?}");
+        assert!(kind.is_dir() || status.mode() & 0o6000 == 0, "{path:?}");
+    }
+    files.len().saturating_sub(files_before)
+}
+
 #[test]
 fn random_requests_break_no_rule() {
-    let mut files_made = 0;
-    for seed in 0..25 {
-        let mut client = Client::with(&SHARES, LIMITS);
-        let (before, at_rest) = (client.protected_files(), client.open_descriptors());
-        let files_before = all_files(client.root.path()).len();
-        let starts = ["work", "work/way", "work/way/fixed", "other", "tmp/way/job", "etc/passwd"];
-        let nodes = starts.iter().map(|path| client.node(path)).chain([ROOT_ID]).collect();
-        let mut fuzzer = Fuzzer { client, rng: Rng::with_seed(seed), nodes, handles: vec![0] };
-        for _ in 0..REQUESTS {
-            let _ = fuzzer.step();
-        }
-
-        let client = fuzzer.client;
-        assert_eq!(client.protected_files(), before, "seed {seed}");
-        assert!(client.open_descriptors() - at_rest <= LIMITS.descriptors, "seed {seed}");
-        let files = all_files(client.root.path());
-        for (path, status) in &files {
-            let kind = status.file_type();
-            assert!(!kind.is_char_device() && !kind.is_block_device(), "seed {seed}: {path:?}");
-            assert!(kind.is_dir() || status.mode() & 0o6000 == 0, "seed {seed}: {path:?}");
-        }
-        files_made += files.len().saturating_sub(files_before);
-    }
+    let files_made: usize = choices::inputs(25, 80 << 10).map(|input| fuzz(&input)).sum();
     assert!(files_made > 250, "the requests hardly did anything: {files_made} files");
 }

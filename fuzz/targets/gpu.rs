@@ -1,0 +1,19 @@
+//! The GPU's commands, its profilers and its code objects.
+
+#![no_main]
+#![allow(unused, reason = "the harnesses lie among tests")]
+
+extern crate gpu_device as perfvisor_gpu_device;
+
+#[path = "../../gpu/device/tests/device/random.rs"]
+mod random;
+#[path = "../../gpu/device/tests/device/support.rs"]
+mod support;
+
+use perfvisor_fuzz::{one_of, random_seeds, target};
+
+fn fuzz(input: &[u8]) {
+    one_of(input, &[|it| _ = random::fuzz_commands(it), |it| _ = random::fuzz_code_object(it)]);
+}
+
+target!(random_seeds(2048), fuzz);
