@@ -94,9 +94,10 @@ impl Vpmu {
 
     /// WRMSR.
     pub fn write_msr(&mut self, msr: u32, value: u64) -> Result<(), GeneralProtection> {
-        let msr = self.decode(msr)?;
+        let (index, msr) = (msr, self.decode(msr)?);
         if let Some(result) = faults::intercept_write(self.model.fault(), msr, value) {
-            return result;
+            // A fault that drops writes does not bring a register into being.
+            return self.read_msr(index).and(result);
         }
         match msr {
             Msr::Perfmon(msr) => self.perfmon.write(msr, value)?,

@@ -86,3 +86,16 @@ fn a_64_deep_stack_pushes_and_pops() {
     pmu.record(&KERNEL_RETURN);
     assert!(pmu.lbr().entries().map(|entry| entry.from).eq((7..=69).rev().chain([0])));
 }
+
+#[test]
+fn no_fault_lets_a_write_reach_a_register_that_cannot_be_read() {
+    for fault in cpuid::Fault::ALL {
+        let mut pmu = Vpmu::new(&format!("lbr,fault={fault}").parse().unwrap());
+        for msr in pmu.msr_ranges().flatten() {
+            assert!(
+                pmu.write_msr(msr, 0).is_err() || pmu.read_msr(msr).is_ok(),
+                "{fault}: {msr:#x}"
+            );
+        }
+    }
+}
