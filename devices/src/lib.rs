@@ -2,7 +2,6 @@
 //!
 //! Each device is a state machine with its interrupt line injected, so it can be tested with no VM.
 #![cfg_attr(test, allow(clippy::disallowed_methods, reason = "tests are not confined"))]
-
 // Fuzz targets link the test modules for their harnesses, and leave the rest of them unused.
 #![cfg_attr(feature = "fuzzing", allow(unused))]
 

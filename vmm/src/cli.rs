@@ -74,6 +74,13 @@ pub enum Tool {
         #[arg(value_name = "DIR")]
         folder: PathBuf,
     },
+    /// Print a script that completes Perfvisor's arguments in a shell
+    Completions {
+        /// The shell to write it for
+        shell: clap_complete::Shell,
+    },
+    /// Print the manual page; `perfvisor man | man -l -` shows it
+    Man,
 }
 
 /// What to boot, and where its console goes.

@@ -23,6 +23,7 @@ mod host;
 mod kvm;
 mod lbr_switch;
 mod machine;
+mod manual;
 mod peripherals;
 mod profilers;
 mod standalone;
@@ -73,6 +74,8 @@ fn run(cli: Cli) -> Result<Ending> {
         Some(Tool::Doctor) => kvm::doctor::run(),
         Some(Tool::FetchKernel { series }) => command::fetch::run(series.as_deref()),
         Some(Tool::GuestTools { folder }) => profilers::guest_tools::run(&folder),
+        Some(Tool::Completions { shell }) => manual::completions(shell),
+        Some(Tool::Man) => manual::man_page(),
         None if cli.command.is_given() => command::run(&cli.machine, &cli.guest, &cli.command),
         None => standalone::run(&cli.machine, &cli.guest),
     }

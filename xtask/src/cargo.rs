@@ -34,6 +34,17 @@ pub fn run(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
+/// What a command prints, unless it fails.
+pub fn output_of(command: &mut Command) -> Result<String> {
+    let name = command.get_program().to_string_lossy().into_owned();
+    let output = command
+        .stderr(Stdio::inherit())
+        .output()
+        .with_context(|| format!("cannot start {name}"))?;
+    ensure!(output.status.success(), "{name} failed with {}", output.status);
+    Ok(String::from_utf8(output.stdout)?)
+}
+
 /// Builds the binary and returns its path.
 pub fn build_perfvisor(profile: Profile) -> Result<PathBuf> {
     let mut build = cargo();

@@ -2,7 +2,9 @@
 
 mod broken_kernel;
 mod cargo;
+mod deb;
 mod fuzz;
+mod install_check;
 mod setup;
 
 use std::ffi::OsString;
@@ -11,7 +13,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 
-use crate::cargo::{Profile, build_perfvisor, cargo, run};
+use crate::cargo::{Profile, build_perfvisor, cargo, checkout, run};
 use crate::setup::Refresh;
 
 #[derive(Parser)]
@@ -43,6 +45,10 @@ enum Task {
         #[arg(long, default_value_t = 600, value_parser = clap::value_parser!(u32).range(1..1 << 31))]
         seconds: u32,
     },
+    /// Build a Debian package of a release build, and print its path
+    Deb,
+    /// Set up, install the last commit with cargo and as a .deb, and run both with the source gone
+    InstallCheck,
     /// Set up, then compare a release build with its peers
     Bench {
         /// Run only the benchmarks whose names contain this
@@ -76,14 +82,27 @@ fn perform(task: Task) -> Result<()> {
         Task::BrokenKernel => {
             let mut cargo = prepare(Profile::Dev)?;
             setup::install(broken_kernel::PACKAGES)?;
-            let folder =
-                std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/broken-kernel");
+            let folder = checkout().join("target/broken-kernel");
             broken_kernel::build(&folder)?;
             cargo.env("PERFVISOR_BROKEN_KERNEL", folder);
             run_ignored(cargo, "check_kernel", "built_kernel")
         }
         Task::Stress => run_ignored(prepare(Profile::Release)?, "translator", ""),
         Task::Fuzz { target, seconds } => fuzz::fuzz(target, seconds),
+        Task::Deb => {
+            deb::set_up()?;
+            let folder = checkout().join("target/deb");
+            println!("{}", deb::package(&build_perfvisor(Profile::Release)?, &folder)?.display());
+            Ok(())
+        }
+        Task::InstallCheck => {
+            prepare(Profile::Dev)?;
+            install_check::check(|perfvisor| {
+                let mut cargo = cargo();
+                cargo.env("PERFVISOR_BIN", perfvisor).env("PERFVISOR_TEST_STRICT", "1");
+                run_ignored(cargo, "installed", "")
+            })
+        }
         Task::Bench { filter, rounds } => {
             let mut bench = prepare(Profile::Release)?;
             // The benchmarks only start other programs, so they need no optimising themselves.

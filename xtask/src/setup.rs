@@ -15,6 +15,7 @@ const PACKAGES: &[&str] = &[
     "cpuid",
     "gcc",
     "glslang-tools",
+    "groff-base",
     "libc6-dev",
     "libelf1",
     "libstb-dev",
