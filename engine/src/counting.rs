@@ -110,8 +110,8 @@ impl Core<'_> {
     #[inline]
     fn record(&mut self, branch: Branch) {
         self.pmu.record(&branch);
-        if self.tap.is_open() {
-            self.tap_branch(branch);
+        if self.tap.fills_with(branch) {
+            self.end_slice();
         }
     }
 }

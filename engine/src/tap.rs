@@ -3,8 +3,6 @@
 use vpmu::Branch;
 
 /// Collects one unbroken run of taken branches, of every kind and in every ring.
-///
-/// While it is open the engine interprets, since translated code reports its branches in batches.
 #[derive(Debug, Default)]
 pub struct BranchTap {
     branches: Vec<Branch>,
@@ -12,7 +10,7 @@ pub struct BranchTap {
 }
 
 impl BranchTap {
-    /// Starts a new run. The tap closes after `length` branches, and the slice ends there.
+    /// Starts a new run. The tap closes after `length` branches, and the slice ends soon after.
     pub fn open(&mut self, length: usize) {
         self.branches.clear();
         self.room = length;
@@ -33,16 +31,15 @@ impl BranchTap {
     pub fn branches(&self) -> &[Branch] {
         &self.branches
     }
-}
 
-impl crate::Cpu {
-    /// Adds a branch to the open tap.
-    #[cold]
-    pub(crate) fn tap_branch(&mut self, branch: Branch) {
-        self.tap.branches.push(branch);
-        self.tap.room -= 1;
-        if !self.tap.is_open() {
-            self.end_slice();
+    /// Adds a branch if the tap is open, and says whether that closed it.
+    #[inline]
+    pub(crate) fn fills_with(&mut self, branch: Branch) -> bool {
+        if !self.is_open() {
+            return false;
         }
+        self.branches.push(branch);
+        self.room -= 1;
+        !self.is_open()
     }
 }

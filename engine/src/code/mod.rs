@@ -70,14 +70,13 @@ impl CodeCache {
     /// Runs a slice.
     pub fn run(&mut self, core: &mut Core) -> Outcome {
         let poll_at = core.tally.instructions + POLL_INTERVAL;
-        let translatable =
-            core.state.is_64_bit() && matches!(core.state.cpl(), 0 | 3) && !core.tap.is_open();
+        let translatable = core.state.is_64_bit() && matches!(core.state.cpl(), 0 | 3);
         let hot = match core.translation {
             Translation::WhenHot if translatable => Some(HOT),
             Translation::Always if translatable => Some(0),
             _ => None,
         };
-        while core.tally.instructions < core.slice_end.min(poll_at) {
+        while core.tally.instructions < core.slice_end.min(poll_at) && !core.has_filled_stack() {
             let key = self.blocks.key(core)?;
             // The last few instructions before a counter overflows are always interpreted.
             let fits = core.slice_end - core.tally.instructions >= LONGEST_TRANSLATION.into();

@@ -33,6 +33,8 @@ pub struct Handover {
     pub pauses: u64,
     /// How many HLT instructions have halted the vCPU in the engine.
     pub halts: u64,
+    /// End each slice soon after the LBR stack is full.
+    pub filling_stack: bool,
     /// Behave as KVM does: PMU MSRs go to the platform, and a planted HLT halts.
     pub standing_in: bool,
     /// The address of an XSAVES or XRSTORS that asked for the LBRs while standing in.
@@ -72,6 +74,17 @@ impl Drop for RdpmcTrap {
 }
 
 impl Cpu {
+    /// Whether the engine is running only to collect a few branches, and should stop soon after.
+    #[inline]
+    pub(crate) fn is_collecting(&self) -> bool {
+        self.handover.filling_stack || self.tap.is_open()
+    }
+
+    #[inline]
+    pub(crate) fn has_filled_stack(&self) -> bool {
+        self.handover.filling_stack && self.pmu.lbr().is_full()
+    }
+
     /// Makes this vCPU's #GP handler exit from KVM. That takes long mode and a mapped handler.
     pub fn trap_rdpmc(&self) -> Option<RdpmcTrap> {
         let physical = self.translate(self.general_protection_handler()?)?;

@@ -14,6 +14,8 @@ use crate::memory::{PAGE_MASK, Privilege, is_canonical};
 
 /// The most instructions in a session. It bounds the branch log and the wait for an interrupt.
 const LONGEST_SESSION: u64 = 32 * 1024;
+/// The same while only a few branches are wanted.
+const SHORT_SESSION: u64 = 3 * LONGEST_TRANSLATION as u64;
 
 /// How a session ended. RIP is set in each case.
 enum End {
@@ -50,7 +52,8 @@ impl Translator {
     /// Runs translated code from `entry`, which is RIP's. The slice must have room for the
     /// longest translation.
     pub fn run(&mut self, core: &mut Core, blocks: &mut Blocks, entry: Entry) -> Outcome {
-        let room = (core.slice_end - core.tally.instructions).min(LONGEST_SESSION);
+        let longest = if core.is_collecting() { SHORT_SESSION } else { LONGEST_SESSION };
+        let room = (core.slice_end - core.tally.instructions).min(longest);
         let start = Counts::start(room - u64::from(LONGEST_TRANSLATION));
         core.tlb.tables().frame.counts = start.0;
         // Kernels seldom use the vector registers, so theirs are loaded on demand.
@@ -226,20 +229,18 @@ impl Core<'_> {
         let ring = tally.ring;
         // Unless returns take records off again, only the last stackful stays.
         let mut first = 0;
-        if !pmu.call_stack_mode() {
+        if !pmu.call_stack_mode() && !cpu.tap.is_open() {
             let recorded = |&n: &usize| log[n].kind().is_some_and(|kind| pmu.records(ring, kind));
             first = (0..length).rev().filter(recorded).nth(pmu.lbr_depth()).unwrap_or(0);
         }
         for (branch, &target) in log[first..].iter().zip(&targets[first..]) {
             if let Some(kind) = branch.kind() {
-                let to = branch.to(target);
-                pmu.record(&Branch {
-                    from: branch.from(),
-                    to,
-                    kind,
-                    from_ring: ring,
-                    to_ring: ring,
-                });
+                let (from, to) = (branch.from(), branch.to(target));
+                let branch = Branch { from, to, kind, from_ring: ring, to_ring: ring };
+                pmu.record(&branch);
+                if cpu.tap.fills_with(branch) {
+                    cpu.slice_end = 0;
+                }
             }
         }
     }

@@ -79,6 +79,8 @@ impl Pair {
     fn run(&mut self, rng: &mut Rng, undefined_flags: impl Fn(u64) -> u64) -> Exception {
         loop {
             let goal = self.0[0].cpu.instructions() + rng.u64(1..500);
+            let tapped = if rng.u8(..4) == 0 { rng.usize(1..40) } else { 0 };
+            self.0.iter_mut().for_each(|guest| guest.cpu.tap.open(tapped));
             let [expected, found] = self.0.each_mut().map(|guest| {
                 loop {
                     // A budget can also run out within a REP, and where is the engine's own affair.
@@ -111,6 +113,7 @@ impl Pair {
         assert_eq!(found.2, expected.2, "the PMU's MSRs");
         assert_eq!(found.3, expected.3, "the registers");
         assert!(found.4 == expected.4, "the data pages differ");
+        assert_eq!(self.0[1].cpu.tap.branches(), self.0[0].cpu.tap.branches(), "the host's run");
     }
 
     /// Runs both past every PMI, to an exception of the program's own. Returns the PMIs' number.

@@ -125,8 +125,10 @@ impl Handover {
             cpu.distrust_code();
         }
         let (mut is_done, was_tapping) = (false, cpu.tap.is_open());
+        cpu.handover.filling_stack = self.policy.is_bursting();
         let exit = cpu.run_until(platform, budget, &mut |cpu| {
-            is_done = !matches!(self.policy.next(view(cpu)), Next::Engine(_));
+            is_done = !matches!(self.policy.next(view(cpu)), Next::Engine(_))
+                || cpu.handover.filling_stack != self.policy.is_bursting();
             if !self.policy.is_bursting()
                 && let Some(pmis) = self.burst_at_pmis.take()
             {
@@ -136,6 +138,7 @@ impl Handover {
             is_done |= was_tapping && !cpu.tap.is_open();
             is_done
         });
+        cpu.handover.filling_stack = false;
         stats.engine_ticks += host_tsc().saturating_sub(start);
         (exit != Exit::Budget && !is_done).then_some(exit)
     }

@@ -9,8 +9,6 @@ use vpmu::{Events, Ring, Vpmu};
 const BURST_RESERVE: u64 = 8192;
 /// A burst that has spent this many instructions, mostly in an uncounted ring, is given up.
 const BURST_LIMIT: u64 = 2 * BURST_RESERVE;
-/// How many instructions a burst runs between looks at the stack.
-const BURST_STEP: u64 = 64;
 /// An overflow this near is left to the engine: a burst would have no room to fill the stack.
 const NEAR_OVERFLOW: u64 = 1024;
 /// How many instructions the engine stays for, since one trap is usually followed by more.
@@ -175,11 +173,11 @@ impl Policy {
     /// Call this after every slice of the engine's, and before the first.
     pub fn next(&mut self, view: View) -> Next {
         self.observe(view);
-        if self.burst.is_some() {
+        if let Some(burst) = self.burst {
             return if view.pmu.lbr().is_full() {
                 Next::EndBurst
             } else {
-                Next::Engine(BURST_STEP)
+                Next::Engine(burst.ends_at - view.instructions)
             };
         }
         if self.needs_every_instruction(view.pmu)

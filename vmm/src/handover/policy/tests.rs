@@ -167,11 +167,11 @@ fn a_burst_holds_the_pmi_until_the_stack_is_full_and_loses_no_cycle() {
     let mut guest = Guest::sampling();
     assert!(!guest.run_natively(PERIOD + 500));
     guest.branch(31);
-    assert_eq!(guest.run(BURST_STEP), Next::Engine(BURST_STEP));
+    assert_eq!(guest.run(64), Next::Engine(BURST_LIMIT - 64));
     guest.branch(1);
-    assert_eq!(guest.run(BURST_STEP), Next::EndBurst);
+    assert_eq!(guest.run(64), Next::EndBurst);
     assert!(guest.policy.end_burst(&mut guest.pmu));
-    assert_eq!(guest.counter(), 1 + 500 + 2 * BURST_STEP);
+    assert_eq!(guest.counter(), 1 + 500 + 2 * 64);
 }
 
 #[test]
