@@ -4,6 +4,7 @@ pub mod doctor;
 mod kick;
 mod port_io;
 mod probe;
+mod progress;
 mod registers;
 mod vcpu;
 mod vm;

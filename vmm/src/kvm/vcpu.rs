@@ -9,18 +9,23 @@ use kvm_ioctls::{SyncReg, VcpuExit, VcpuFd};
 use vpmu::{Ring, Vpmu};
 
 use super::kick::{Kicker, Kicks};
-use super::registers::Registers;
+use super::progress::Progress;
+use super::registers::{self, Registers};
 use super::vm::{self, Vm};
 use crate::handover::{NativeExecutor, NativeExit, Stretch};
 use crate::machine::Clock;
 use crate::stats::Exits;
 use crate::vcpu::VcpuPlatform;
 
+/// A guest that stands still for this fraction of a millisecond is spinning.
+const PATIENCE_DIVISOR: u64 = 5;
+
 pub struct KvmVcpu {
     fd: VcpuFd,
     _vm: Arc<Vm>,
     registers: Registers,
     kicks: Kicks,
+    progress: Progress,
     tsc_offset: Option<u64>,
     /// The machine's clock at which the timer will kick.
     alarm: Option<u64>,
@@ -48,6 +53,7 @@ impl KvmVcpu {
         Ok(Self {
             registers: Registers::new(&mut fd, supported_xcr0)?,
             kicks: Kicks::new(&fd, kicker).context("cannot make a vCPU's timer")?,
+            progress: Progress::default(),
             fd,
             _vm: vm,
             tsc_offset: None,
@@ -206,12 +212,17 @@ impl NativeExecutor for KvmVcpu {
                 vm::set_tsc_offset(&self.fd, offset)?;
             }
             let start = platform.board().clock.now();
-            let overflow = limit.map(|ticks| start.saturating_add(ticks));
+            let shortest = self.progress.shortest_run();
+            let overflow = limit.map(|ticks| start.saturating_add(ticks.max(shortest)));
             if let Some(deadline) = overflow.into_iter().chain(platform.timer_deadline()).min() {
                 self.set_alarm(deadline, &platform.board().clock)?;
             }
+            let (registers, timer_exits) = (self.fd.sync_regs_mut().regs, exits.timer);
             let (exit, end) = self.enter(&cpu.pmu, platform, exits)?;
-            (exit, end.saturating_sub(start))
+            let has_stood_still =
+                exits.timer != timer_exits && self.fd.sync_regs_mut().regs == registers;
+            let patience = u64::from(platform.board().clock.khz()) / PATIENCE_DIVISOR;
+            (exit, self.progress.count(end.saturating_sub(start), has_stood_still, patience))
         };
         let ring =
             if self.fd.sync_regs_mut().sregs.ss.dpl == 0 { Ring::Kernel } else { Ring::User };
