@@ -16,9 +16,11 @@ use crate::recording::{BranchRecording, Sink, StackRecording};
 use crate::sampler::{Sample, Sampler};
 use crate::{Label, Memory, Symbols, lock, thread_time};
 
-/// Samples wait in a queue of this length, which is emptied this often. Any more are lost.
+/// Samples wait in a queue of this length. Any more are lost.
 const QUEUE_LENGTH: usize = 8192;
-const COLLECTION_INTERVAL: Duration = Duration::from_millis(100);
+/// It is emptied after this many samples, or this much time. A wake-up costs as much as a sample.
+const BATCH: u64 = 512;
+const COLLECTION_INTERVAL: Duration = Duration::from_secs(1);
 
 /// How to sample.
 #[derive(Clone, Debug)]
@@ -163,11 +165,14 @@ impl Shared {
     }
 
     pub fn submit(&self, sample: Sample, cost: Duration) {
-        self.counters.samples.fetch_add(1, Relaxed);
+        let earlier = self.counters.samples.fetch_add(1, Relaxed);
         add_time(&self.counters.sampled_nanoseconds, sample.weight);
         add_time(&self.counters.vcpu_nanoseconds, cost);
         if self.queue.try_send(sample).is_err() {
             self.counters.lost.fetch_add(1, Relaxed);
+        }
+        if earlier % BATCH == BATCH - 1 {
+            self.collector.get().inspect(|collector| collector.unpark());
         }
     }
 
