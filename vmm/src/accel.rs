@@ -33,6 +33,11 @@ pub enum Accelerator {
     StandIn(Mode),
 }
 
+/// Called when the platform stops native execution, before the vCPU is taken from it. Only the
+/// general and system registers are up to date. The duration is what the exit cost. On `true` the
+/// reason to stop has been dealt with, and native execution goes on.
+pub type Glance<'a> = &'a mut dyn FnMut(&mut Cpu, &mut VcpuPlatform, Duration) -> bool;
+
 /// Executes one vCPU's instructions. HLT, INIT and SIPI are left to the machine.
 pub trait Executor {
     /// Runs the guest until it halts, it cannot go on, or the platform says to stop. All of the
@@ -42,6 +47,7 @@ pub trait Executor {
         cpu: &mut Cpu,
         platform: &mut VcpuPlatform,
         stats: &mut Stats,
+        glance: Glance,
     ) -> Result<Exit>;
 
     /// Runs a slice or more in the engine, of at most `budget` instructions in all.
@@ -65,11 +71,6 @@ pub trait Executor {
     /// run by the engine. Hands over the trap that the executor has planted in guest RAM, if any.
     fn rest(&mut self, _cpu: &mut Cpu) -> Result<Option<RdpmcTrap>> {
         Ok(None)
-    }
-
-    /// If the last run ended in native execution: what it cost to stop that and will to resume it.
-    fn native_interruption(&self) -> Option<Duration> {
-        None
     }
 }
 
@@ -194,6 +195,7 @@ impl Executor for EngineAlone {
         cpu: &mut Cpu,
         platform: &mut VcpuPlatform,
         stats: &mut Stats,
+        _: Glance,
     ) -> Result<Exit> {
         let start = host_tsc();
         let exit = cpu.run(platform, u64::MAX);

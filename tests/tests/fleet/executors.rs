@@ -2,7 +2,7 @@
 
 use std::os::unix::process::ExitStatusExt;
 
-use perfvisor_tests::builtin::Stats;
+use perfvisor_tests::builtin::{Measured, Stats};
 use perfvisor_tests::fleet::{Answer, Folded, connect, eventually};
 use perfvisor_tests::perf::PerfData;
 use perfvisor_tests::{Scratch, Vm, kvm, need};
@@ -47,6 +47,19 @@ fn the_stand_in_for_kvm_is_sampled_beside_the_guests_pmu() {
 fn kvm_is_sampled_beside_the_guests_pmu() {
     need!(kvm());
     both_profile_at_once("--accel kvm");
+}
+
+#[test]
+fn a_sample_with_no_branches_leaves_the_vcpu_on_kvm() {
+    need!(kvm());
+    let scratch = Scratch::new();
+    let folded = scratch.join("p.folded");
+    let options = format!("--accel kvm --profile-hz 1000 --profile {}", folded.display());
+    let stats = Measured::run(&options, "mode=time rounds=50000").stats;
+    let folded = Folded::read(folded);
+    let named = folded.seconds(|stack| stack.contains("interpreter"));
+    assert!(named > 0.5 * folded.seconds(|_| true), "{folded}");
+    assert!(stats.get("exits/timer") > 2.0 * stats.get("vcpu_switches"), "{stats}");
 }
 
 #[test]

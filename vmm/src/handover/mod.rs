@@ -14,7 +14,7 @@ use vpmu::{LbrStack, Ring};
 pub use self::policy::{Mode, Settings};
 use self::policy::{Next, Policy, View};
 pub use self::stand_in::StandIn;
-use crate::accel::Executor;
+use crate::accel::{Executor, Glance};
 use crate::lbr_switch::SavedLbrs;
 use crate::machine::host_tsc;
 use crate::stats::{Exits, Stats};
@@ -38,6 +38,9 @@ pub trait NativeExecutor {
         limit: Option<u64>,
         exits: &mut Exits,
     ) -> Result<Stretch>;
+
+    /// Shows `cpu` the general and system registers, which takes no system call, and keeps them.
+    fn show(&mut self, cpu: &mut Cpu);
 
     /// Gives the registers back to `cpu`, at an instruction boundary.
     fn store(
@@ -85,8 +88,6 @@ pub struct Handover {
     burst_at_pmis: Option<u64>,
     /// The cost of an exit.
     round_trip: Duration,
-    /// The ticks that the last switch to native execution and back took.
-    last_switch: u64,
 }
 
 impl Handover {
@@ -107,7 +108,6 @@ impl Handover {
             engine_is_stale: false,
             burst_at_pmis: None,
             round_trip,
-            last_switch: 0,
         }
     }
 
@@ -148,6 +148,7 @@ impl Handover {
         cpu: &mut Cpu,
         platform: &mut VcpuPlatform,
         stats: &mut Stats,
+        glance: Glance,
     ) -> Result<Option<Exit>> {
         let start = host_tsc();
         self.policy.leave_engine(&mut cpu.pmu);
@@ -159,13 +160,21 @@ impl Handover {
         let last = loop {
             let limit = self.policy.native_ticks(&cpu.pmu, ring);
             let stretch = self.native.run(cpu, platform, limit, &mut stats.exits)?;
-            if stretch.exit != NativeExit::Served {
+            let goes_on = match stretch.exit {
+                NativeExit::Served => true,
+                NativeExit::Stopped => {
+                    self.native.show(cpu);
+                    glance(cpu, platform, self.round_trip)
+                }
+                _ => false,
+            };
+            if !goes_on {
                 break stretch;
             }
             ring = stretch.ring;
             let overflowed = self.count(cpu, platform, ring, stretch.ticks);
             if overflowed || self.policy.is_bursting() || self.policy.prefers_engine(ring) {
-                break Stretch { ticks: 0, ..stretch };
+                break Stretch { ticks: 0, ring, exit: NativeExit::Served };
             }
         };
 
@@ -195,8 +204,7 @@ impl Handover {
         }
         stats.counts.vcpu_switches += 2;
         stats.native_ticks += stopped.saturating_sub(loaded);
-        self.last_switch = loaded.saturating_sub(start) + host_tsc().saturating_sub(stopped);
-        stats.switch_ticks += self.last_switch;
+        stats.switch_ticks += loaded.saturating_sub(start) + host_tsc().saturating_sub(stopped);
         Ok(match exit {
             NativeExit::Stopped => Some(Exit::Stopped),
             NativeExit::TripleFault => Some(Exit::TripleFault),
@@ -250,6 +258,7 @@ impl Executor for Handover {
         cpu: &mut Cpu,
         platform: &mut VcpuPlatform,
         stats: &mut Stats,
+        glance: Glance,
     ) -> Result<Exit> {
         loop {
             let exit = match self.policy.next(view(cpu)) {
@@ -264,7 +273,7 @@ impl Executor for Handover {
                     self.run_engine(cpu, platform, UNTRAPPED_RUN, stats)
                 }
                 Next::Native => match wake(cpu, platform) {
-                    None => self.run_natively(cpu, platform, stats)?,
+                    None => self.run_natively(cpu, platform, stats, glance)?,
                     asleep => asleep,
                 },
             };
@@ -295,11 +304,6 @@ impl Executor for Handover {
             cpu.distrust_code();
         }
         Ok(self.rdpmc_trap.take())
-    }
-
-    fn native_interruption(&self) -> Option<Duration> {
-        let switch = self.last_switch as f64 / self.ticks_per_second as f64;
-        self.engine_is_stale.then(|| self.round_trip + Duration::from_secs_f64(switch))
     }
 }
 

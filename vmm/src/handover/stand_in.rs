@@ -72,6 +72,8 @@ impl NativeExecutor for StandIn {
         Ok(Stretch { ticks: platform.tsc().saturating_sub(start), ring: cpu.state.ring(), exit })
     }
 
+    fn show(&mut self, _: &mut Cpu) {}
+
     fn store(&mut self, _: &mut Cpu, _: &mut VcpuPlatform, _: &mut Exits) -> Result<()> {
         Ok(())
     }

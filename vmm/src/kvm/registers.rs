@@ -124,11 +124,8 @@ impl Registers {
 
     /// Takes the state from KVM. A `KVM_RUN` must have finished the last exit, and the last `load`.
     pub fn store(&mut self, vcpu: &mut VcpuFd, state: &mut CpuState) -> Result<Undelivered> {
-        let page = vcpu.sync_regs_mut();
-        state.gpr = general_registers(&mut page.regs).map(|register| *register);
-        (state.rip, state.rflags) = (page.regs.rip, page.regs.rflags);
-        store_system_registers(&page.sregs, state);
-        let undelivered = store_events(&page.events, state);
+        show(vcpu, state);
+        let undelivered = store_events(&vcpu.sync_regs_mut().events, state);
         if undelivered.event.is_some_and(|event| event.vector == Exception::PF) {
             // KVM moves a fault's address to CR2 only as it reports the fault, after the page's copy.
             state.cr2 = vcpu.get_sregs()?.cr2;
@@ -163,6 +160,14 @@ impl Registers {
         // `arch_prctl`, and this one never does.
         unsafe { vcpu.set_xsave(&self.xsave) }.context("KVM refused the FPU state")
     }
+}
+
+/// Copies the general and system registers from the `kvm_run` page.
+pub fn show(vcpu: &mut VcpuFd, state: &mut CpuState) {
+    let page = vcpu.sync_regs_mut();
+    state.gpr = general_registers(&mut page.regs).map(|register| *register);
+    (state.rip, state.rflags) = (page.regs.rip, page.regs.rflags);
+    store_system_registers(&page.sregs, state);
 }
 
 /// In encoding order.

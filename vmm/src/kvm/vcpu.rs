@@ -229,6 +229,10 @@ impl NativeExecutor for KvmVcpu {
         Ok(Stretch { exit, ticks, ring })
     }
 
+    fn show(&mut self, cpu: &mut Cpu) {
+        registers::show(&mut self.fd, &mut cpu.state);
+    }
+
     fn store(
         &mut self,
         cpu: &mut Cpu,

@@ -9,6 +9,39 @@ use crate::machine::Clock;
 /// An executor that is running notices a deadline within this time.
 pub const PROMPT: Duration = Duration::from_micros(200);
 
+/// How much of a host CPU a thread has lately had while it wanted one.
+///
+/// Each look at the CPU time costs the guest an exit. On a busy host, a wait that allows for the
+/// time to be lost takes one look where it would take several.
+#[derive(Clone, Copy, Default)]
+pub struct CpuShare {
+    ran: Duration,
+    passed: Duration,
+}
+
+impl CpuShare {
+    /// The share is that of about this much recent time.
+    const MEMORY: Duration = Duration::from_millis(100);
+    /// If the host falls idle, the next sample is at most this many times too late.
+    const LONGEST_STRETCH: f64 = 4.0;
+
+    /// Notes that the thread `ran` for this long, while this much time `passed`.
+    pub fn observe(&mut self, ran: Duration, passed: Duration) {
+        if self.passed > Self::MEMORY {
+            *self = Self { ran: self.ran / 2, passed: self.passed / 2 };
+        }
+        *self = Self { ran: self.ran + ran, passed: self.passed + passed };
+    }
+
+    /// How long it is likely to take to run for `cpu_time`.
+    fn stretch(self, cpu_time: Duration) -> Duration {
+        if self.ran.is_zero() {
+            return cpu_time;
+        }
+        cpu_time.mul_f64(self.passed.div_duration_f64(self.ran).clamp(1.0, Self::LONGEST_STRETCH))
+    }
+}
+
 /// Rings on the thread that set it.
 pub struct Alarm {
     clock: Clock,
@@ -22,9 +55,15 @@ pub struct Alarm {
 
 impl Alarm {
     /// Rings once the thread has run for `delay` from `now`, or up to `slack` sooner.
-    pub fn new(clock: Clock, now: Duration, delay: Duration, slack: Duration) -> Self {
+    pub fn new(
+        clock: Clock,
+        now: Duration,
+        delay: Duration,
+        slack: Duration,
+        share: CpuShare,
+    ) -> Self {
         let due = now.saturating_add(delay);
-        let (earliest, deadline) = (due.saturating_sub(slack), after(&clock, delay));
+        let (earliest, deadline) = (due.saturating_sub(slack), after(&clock, share.stretch(delay)));
         Self { clock, earliest, due, deadline, rang: None }
     }
 
@@ -72,10 +111,22 @@ mod tests {
     use crate::machine::Calibration;
 
     #[test]
+    fn a_wait_allows_for_the_share_of_the_cpu_that_was_lately_lost() {
+        let (mut share, unit) = (CpuShare::default(), Duration::from_millis(10));
+        let mut stretch_after = |ran: Duration, passed: Duration| {
+            (0..100).for_each(|_| share.observe(ran, passed));
+            share.stretch(unit).div_duration_f64(unit)
+        };
+        assert!((stretch_after(unit, 2 * unit) - 2.0).abs() < 0.01);
+        assert_eq!(stretch_after(unit, 100 * unit), CpuShare::LONGEST_STRETCH);
+        assert!((stretch_after(unit, unit) - 1.0).abs() < 0.01);
+    }
+
+    #[test]
     fn time_off_the_cpu_does_not_ring_it_early() {
         let (clock, delay) = (Calibration::start().finish(), Duration::from_millis(20));
         let start = thread_time();
-        let mut alarm = Alarm::new(clock, start, delay, delay);
+        let mut alarm = Alarm::new(clock, start, delay, delay, CpuShare::default());
         std::thread::sleep(2 * delay);
         assert!(!alarm.poll());
         while !alarm.poll() {}

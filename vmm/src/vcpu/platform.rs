@@ -85,6 +85,10 @@ impl VcpuPlatform {
         self.is_parked = is_parked;
     }
 
+    pub(super) fn alarm_has_rung(&self) -> bool {
+        self.alarm.as_ref().is_some_and(|alarm| alarm.rang().is_some())
+    }
+
     /// Cancels the alarm, and says when it rang, if it did.
     pub(super) fn take_alarm(&mut self) -> Option<Instant> {
         self.alarm.take()?.rang()

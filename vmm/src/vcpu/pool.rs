@@ -15,7 +15,7 @@ use sandbox::Role;
 use vpmu::LbrStack;
 
 use super::{Vcpu, VcpuPlatform, spawn_thread};
-use crate::accel::Executor;
+use crate::accel::{Executor, Glance};
 use crate::ending::Ending;
 use crate::lbr_switch::SavedLbrs;
 use crate::machine::{Pauser, Stopper, host_tsc};
@@ -150,6 +150,7 @@ impl Executor for Turn {
         cpu: &mut Cpu,
         platform: &mut VcpuPlatform,
         stats: &mut Stats,
+        _: Glance,
     ) -> Result<Exit> {
         let (pauses, start) = (cpu.handover.pauses, host_tsc());
         let end = start + u64::from(platform.board().clock.host_khz());

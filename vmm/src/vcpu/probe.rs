@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use engine::{Cpu, Exit};
 
-use super::alarm::{Alarm, PROMPT, thread_time};
+use super::alarm::{Alarm, CpuShare, PROMPT, thread_time};
 use super::{Doorbell, VcpuPlatform};
 use crate::accel::Executor;
 use crate::stats::Stats;
@@ -35,9 +35,11 @@ pub trait Probe: Send {
     fn interval(&mut self) -> Option<Duration>;
 
     /// The interval has passed. Returns how many of the coming taken branches it wants to be shown.
+    /// Of `cpu`, only the general and system registers are sure to be up to date.
     fn sample(&mut self, cpu: &Cpu, tick: Tick) -> usize;
 
-    /// The run that [`sample`](Self::sample) asked for is in `cpu.tap`, and `cpu` is at its end.
+    /// The run that [`sample`](Self::sample) asked for is in `cpu.tap`, and `cpu` is at its end or a
+    /// few branches past it.
     /// It is short if the vCPU halted, or went a long way without a branch.
     fn branches(&mut self, _cpu: &Cpu, _took: Duration) {}
 
@@ -97,13 +99,29 @@ pub struct Probes {
     phase: Phase,
     /// When the alarm rang for the skid that is about to begin.
     rang: Option<Instant>,
+    /// Since when run time has been counted.
+    started: Option<Moment>,
+    share: CpuShare,
+}
+
+#[derive(Clone, Copy)]
+struct Moment {
+    time: Instant,
+    cpu_time: Duration,
+}
+
+impl Moment {
+    fn now() -> Self {
+        Self { time: Instant::now(), cpu_time: thread_time() }
+    }
 }
 
 impl Probes {
     pub fn new(probes: impl Iterator<Item = Box<dyn Probe>>) -> Self {
         let slot =
             |probe| Slot { probe, interval: None, elapsed: Duration::ZERO, wants_branches: false };
-        Self { slots: probes.map(slot).collect(), phase: Phase::Waiting, rang: None }
+        let (slots, share) = (probes.map(slot).collect(), CpuShare::default());
+        Self { slots, phase: Phase::Waiting, rang: None, started: None, share }
     }
 
     /// As [`Executor::run`], but it also returns when a probe has been served.
@@ -115,15 +133,11 @@ impl Probes {
         stats: &mut Stats,
     ) -> Result<Exit> {
         platform.doorbell().answer_recall();
-        let wait = self.until_next_sample();
-        let start = wait.map(|_| thread_time());
+        self.start_timing(platform);
         let exit = match &mut self.phase {
-            Phase::Waiting => {
-                let clock = platform.board().clock;
-                let alarm = |(now, (delay, slack))| Alarm::new(clock, now, delay, slack);
-                platform.set_alarm(start.zip(wait).map(alarm));
-                executor.run(cpu, platform, stats)?
-            }
+            Phase::Waiting => executor.run(cpu, platform, stats, &mut |cpu, platform, cost| {
+                self.sample_natively(cpu, platform, cost)
+            })?,
             Phase::Skidding(left) => {
                 if self.rang.is_some_and(|rang| rang.elapsed() > PROMPT) {
                     *left = fastrand::u64(1..SKID_AFTER_GAP);
@@ -134,18 +148,11 @@ impl Probes {
                 step(left, executor, cpu, platform, stats, |cpu| cpu.tap.is_open())
             }
         };
-        self.rang = platform.take_alarm();
-        if let Some(start) = start {
-            let ran = thread_time().saturating_sub(start);
-            self.slots.iter_mut().for_each(|slot| slot.elapsed += ran);
-        }
+        self.stop_timing(platform);
 
         match self.phase {
             Phase::Waiting if self.rang.is_some() && self.slots.iter().any(Slot::is_due) => {
-                match executor.native_interruption().filter(|_| exit == Exit::Stopped) {
-                    Some(cost) => self.sample(cpu, cost),
-                    None => self.phase = Phase::Skidding(fastrand::u64(1..LONGEST_SKID)),
-                }
+                self.phase = Phase::Skidding(fastrand::u64(1..LONGEST_SKID));
             }
             Phase::Skidding(0) if !cpu.state.halted => self.sample(cpu, Duration::ZERO),
             Phase::Skidding(0) => self.phase = Phase::Skidding(fastrand::u64(1..LONGEST_SKID)),
@@ -157,6 +164,43 @@ impl Probes {
         stats.read_core(cpu);
         self.slots.iter_mut().for_each(|slot| slot.probe.observe(cpu, stats));
         Ok(exit)
+    }
+
+    /// Begins to count run time, if a probe wants it, and sets the alarm for the next sample.
+    fn start_timing(&mut self, platform: &mut VcpuPlatform) {
+        let wait = self.until_next_sample();
+        self.started = wait.map(|_| Moment::now());
+        if let (Phase::Waiting, Some((delay, slack)), Some(now)) = (self.phase, wait, self.started)
+        {
+            let clock = platform.board().clock;
+            platform.set_alarm(Some(Alarm::new(clock, now.cpu_time, delay, slack, self.share)));
+        }
+    }
+
+    fn stop_timing(&mut self, platform: &mut VcpuPlatform) {
+        self.rang = platform.take_alarm();
+        if let Some(start) = self.started.take() {
+            let end = Moment::now();
+            let ran = end.cpu_time.saturating_sub(start.cpu_time);
+            self.slots.iter_mut().for_each(|slot| slot.elapsed += ran);
+            self.share.observe(ran, end.time - start.time);
+        }
+    }
+
+    /// The [`Glance`](crate::accel::Glance): a sample with no branches needs no change of executor.
+    fn sample_natively(
+        &mut self,
+        cpu: &mut Cpu,
+        platform: &mut VcpuPlatform,
+        interruption: Duration,
+    ) -> bool {
+        if !platform.alarm_has_rung() {
+            return false;
+        }
+        self.stop_timing(platform);
+        self.sample(cpu, interruption);
+        self.start_timing(platform);
+        matches!(self.phase, Phase::Waiting)
     }
 
     /// The run time until a probe is due, and that probe's slack.
