@@ -8,11 +8,9 @@ use perfvisor_tests::builtin::Measured;
 use perfvisor_tests::fleet::{Answer, Folded, connect, send_get};
 use perfvisor_tests::{Kernel, Missing, Scratch, Series, Vm, kvm};
 
+use crate::kvm::ROUNDS;
 use crate::paired::{Bench, Spread, side_by_side};
 
-/// About a second.
-const ROUNDS: u64 = 180_000;
-const PAIRS_PER_ROUND: usize = 2;
 /// The usual length of a profile, as scrapers ask for it.
 const USUAL_RUN: Duration = Duration::from_secs(10);
 
@@ -30,11 +28,11 @@ pub fn overhead(bench: &mut Bench) -> Result<(), Missing> {
     for (what, ours) in [("stacks", &*stacks), ("stacks and branches", &branches)] {
         println!("\nfleet: {what} at 99 Hz under KVM, against no profile");
         let (our_fixed, peer_fixed) = (fixed(ours), fixed("--accel kvm"));
-        let peer = || cpu_time("--accel kvm", ROUNDS) - peer_fixed;
-        let pairs: Vec<_> = (0..bench.rounds() * PAIRS_PER_ROUND)
+        let peer = |rounds| cpu_time("--accel kvm", rounds) - peer_fixed;
+        let pairs: Vec<_> = (0..bench.rounds())
             .map(|_| {
                 let (seconds, peer_seconds) =
-                    side_by_side(|| cpu_time(ours, ROUNDS) - our_fixed, peer);
+                    side_by_side(|| cpu_time(ours, ROUNDS) - our_fixed, || peer(ROUNDS));
                 let covered = Folded::read(&folded).seconds(|_| true) / seconds;
                 (seconds / peer_seconds, covered)
             })
@@ -52,7 +50,7 @@ pub fn overhead(bench: &mut Bench) -> Result<(), Missing> {
         let fast = format!("{ours} --profile-hz 5000");
         let microseconds = Spread::of((0..bench.rounds()).map(|_| {
             let (seconds, peer_seconds) =
-                side_by_side(|| cpu_time(&fast, ROUNDS) - our_fixed, peer);
+                side_by_side(|| cpu_time(&fast, ROUNDS / 10) - our_fixed, || peer(ROUNDS / 10));
             let extra = seconds - peer_seconds;
             1e6 * extra / (5000.0 * Folded::read(&folded).seconds(|_| true))
         }));

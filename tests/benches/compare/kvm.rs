@@ -8,8 +8,9 @@ use perfvisor_tests::{Missing, kvm};
 
 use crate::paired::{Bench, Spread, side_by_side};
 
-/// About two seconds: long enough that the engine's first sight of the code is a small part.
-const ROUNDS: u64 = 400_000;
+/// About ten seconds, the usual length of a profile. The engine's first sight of the code costs as
+/// much as a hundred samples, and is included.
+pub const ROUNDS: u64 = 2_000_000;
 
 struct Setup {
     arguments: String,
@@ -70,11 +71,13 @@ fn cost(bench: &Bench, title: &str, vpmu: &str, hz: u32, rounds: u64) -> Cost {
 
 pub fn overhead(bench: &mut Bench) -> Result<(), Missing> {
     kvm()?;
-    let idle = cost(bench, "an idle vPMU", "lbr", 0, ROUNDS);
+    let idle = cost(bench, "an idle vPMU", "lbr", 0, ROUNDS / 5);
     bench.expect("ratio", idle.ratio.median, ..1.01);
-    for (hz, limit) in [(99, 1.02), (1000, 1.10)] {
+    for (hz, limit, goal) in [(99, 1.02, 1.01), (1000, 1.10, 1.05)] {
         let found = cost(bench, &format!("32-deep sampling at {hz} Hz"), "lbr", hz, ROUNDS);
-        bench.expect("ratio", found.ratio.median, ..=limit);
+        println!("  {:<32} {} µs", "one sample", found.microseconds_per_sample);
+        bench.expect("ratio, first target", found.ratio.median, ..=limit);
+        bench.expect("ratio, second target", found.ratio.median, ..=goal);
         bench.expect("share of samples delivered", found.delivered, 0.9..);
     }
     Ok(())
@@ -84,7 +87,7 @@ pub fn overhead(bench: &mut Bench) -> Result<(), Missing> {
 pub fn sample_cost(bench: &mut Bench) -> Result<(), Missing> {
     kvm()?;
     for (means, vpmu) in [("XSAVES", "lbr"), ("MSRs", "lbr,xsave=off")] {
-        let found = cost(bench, &format!("sampling at 5 kHz by {means}"), vpmu, 5000, ROUNDS / 4);
+        let found = cost(bench, &format!("sampling at 5 kHz by {means}"), vpmu, 5000, ROUNDS / 20);
         println!("  {:<32} {} µs", "one sample", found.microseconds_per_sample);
         println!("  {:<32} {} µs", "one switch of executor", found.microseconds_per_switch);
     }
