@@ -20,6 +20,7 @@ pub fn source(relative: &str) -> PathBuf {
 /// produce a program that the guest's CPU cannot run.
 pub fn compile(folder: &str, flags: &[&str]) {
     println!("cargo::rerun-if-changed={folder}");
+    println!("cargo::rerun-if-changed=c_library.s");
     let output = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets it")).join(folder);
     let result = compiler()
         .arg(source(folder).join("main.rs"))

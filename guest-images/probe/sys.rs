@@ -17,21 +17,10 @@ const REBOOT: u64 = 169;
 pub const PERF_EVENT_OPEN: u64 = 298;
 
 global_asm!(
-    ".global _start, memcpy, memset",
+    ".global _start",
     "_start:",
     "    call {main}",
-    "memcpy:",
-    "    mov rax, rdi",
-    "    mov rcx, rdx",
-    "    rep movsb",
-    "    ret",
-    "memset:",
-    "    mov r8, rdi",
-    "    mov eax, esi",
-    "    mov rcx, rdx",
-    "    rep stosb",
-    "    mov rax, r8",
-    "    ret",
+    include_str!("../c_library.s"),
     main = sym crate::main,
 );
 
