@@ -1,6 +1,7 @@
 //! Linux on a vCPU that moves between a native executor and the engine. Each test is one boot.
 
 use perfvisor_tests::builtin::Stats;
+use perfvisor_tests::fleet::Folded;
 use perfvisor_tests::rig::{self, recorded, recording};
 use perfvisor_tests::{Kernel, Scratch, Series, Vm, need, perf, tool};
 
@@ -58,7 +59,8 @@ fn on_hardware_kvm(cpus: u32) {
     let scratch = prepare(rounds, 200_003, &HAZARDS);
     let vm = format!(
         "$PERFVISOR --accel kvm --vpmu lbr --cpus {cpus} --kernel $KERNEL --console vm.console \
-         --cmdline 'quiet cryptomgr.notests' --stats-json stats.json -- sh guest.sh"
+         --cmdline 'quiet cryptomgr.notests' --stats-json stats.json --profile host.folded \
+         -- sh guest.sh"
     );
     need!(rig::run_on_hardware_kvm(&scratch, &kernel, &recording("vm", &vm)));
     recorded(scratch.path(), "vm").success();
@@ -67,6 +69,9 @@ fn on_hardware_kvm(cpus: u32) {
         banner.contains("Architectural LBR, ") && banner.contains(" 32-deep LBR, "),
         "{banner}"
     );
+    // The host was sampling too.
+    let folded = Folded::read(scratch.join("host.folded"));
+    assert!(folded.under("branches", "execute") > 0.0, "{folded}");
 }
 
 #[test]
