@@ -11,9 +11,9 @@ use std::ptr::{self, NonNull};
 
 /// Each piece of code starts on an instruction-fetch boundary.
 const ALIGNMENT: usize = 16;
-const HUGE_PAGE: usize = 2 << 20;
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
-/// A bounded buffer of executable code, filled from the front and emptied all at once.
+/// A bounded buffer of executable code. Its owner either appends to it, or places code itself.
 pub(crate) struct CodeMemory {
     writable: Mapping,
     executable: Mapping,
@@ -43,46 +43,50 @@ impl CodeMemory {
         if code.len() > self.writable.len.saturating_sub(self.used) {
             return None;
         }
-        // SAFETY: the check above keeps `used..used + code.len()` inside both mappings. No
-        // reference into either mapping is ever made, so `code` cannot overlap them.
-        let entry = unsafe {
-            let destination = self.writable.start.add(self.used);
-            ptr::copy_nonoverlapping(code.as_ptr(), destination.as_ptr(), code.len());
-            self.executable.start.add(self.used)
-        };
-        if self.used / HUGE_PAGE != (self.used + code.len()) / HUGE_PAGE {
-            self.executable.collapse((self.used + code.len()) / HUGE_PAGE);
+        let offset = self.used;
+        self.write(offset, code);
+        self.used = (offset + code.len()).next_multiple_of(ALIGNMENT).min(self.writable.len);
+        Some(self.executable.at(offset, code.len()))
+    }
+
+    pub(crate) fn write(&mut self, offset: usize, code: &[u8]) {
+        let destination = self.writable.at(offset, code.len());
+        // SAFETY: the range lies within the mapping. No reference into that is ever made, so
+        // `code` cannot overlap it.
+        unsafe { ptr::copy_nonoverlapping(code.as_ptr(), destination.as_ptr(), code.len()) };
+    }
+
+    pub(crate) fn read<const N: usize>(&self, offset: usize) -> [u8; N] {
+        // SAFETY: the range lies within the mapping, and only `&mut self` writes to that.
+        unsafe { self.writable.at(offset, N).cast().read() }
+    }
+
+    /// As `write`, for code that may be right already.
+    pub(crate) fn patch<const N: usize>(&mut self, offset: usize, code: [u8; N]) {
+        // A needless store into code would still cost the host its pipeline.
+        if self.read(offset) != code {
+            self.write(offset, &code);
         }
-        self.used = (self.used + code.len()).next_multiple_of(ALIGNMENT).min(self.writable.len);
-        Some(entry)
-    }
-
-    /// Overwrites code that was appended, `offset` bytes in.
-    pub(crate) fn patch(&mut self, offset: usize, bytes: [u8; 4]) {
-        assert!(offset + bytes.len() <= self.used);
-        // SAFETY: the range lies within the mapping, to which no reference is ever made.
-        unsafe {
-            let destination = self.writable.start.add(offset).cast::<[u8; 4]>();
-            // A needless store into code would still cost the host its pipeline.
-            if destination.read() != bytes {
-                destination.write(bytes);
-            }
-        }
-    }
-
-    /// The offset at which the next code will lie.
-    pub(crate) fn used(&self) -> usize {
-        self.used
-    }
-
-    pub(crate) fn room(&self) -> usize {
-        self.writable.len - self.used
     }
 
     /// The address at which the code `offset` bytes in runs.
+    #[inline]
     pub(crate) fn address(&self, offset: usize) -> u64 {
-        assert!(offset < self.used);
-        (self.executable.start.as_ptr().expose_provenance() + offset) as u64
+        self.executable.at(offset, 1).as_ptr().expose_provenance() as u64
+    }
+
+    /// Asks for the huge page that holds `offset` to be one, since a large guest's code outruns
+    /// the host's instruction TLB. Kernels before 6.1 refuse, which costs only speed.
+    pub(crate) fn make_huge(&mut self, offset: usize) {
+        const MADV_COLLAPSE: libc::c_int = 25;
+        // The kernel also refuses while none of it is backed.
+        self.write(offset, &self.read::<1>(offset));
+        self.executable.advise(offset, MADV_COLLAPSE);
+    }
+
+    /// Gives the huge page that holds `offset` back to the host. Its code may not be run again.
+    pub(crate) fn release(&mut self, offset: usize) {
+        self.writable.advise(offset, libc::MADV_REMOVE);
     }
 
     /// Makes all the space available again. No address returned so far may be run afterwards.
@@ -125,20 +129,19 @@ impl Mapping {
         }
     }
 
-    /// Asks for huge page `number` to be one, since a large guest's code outruns the host's
-    /// instruction TLB. Kernels before 6.1 refuse, which costs only speed.
-    fn collapse(&self, number: usize) {
-        const MADV_COLLAPSE: libc::c_int = 25;
-        if (number + 1) * HUGE_PAGE <= self.len {
-            // SAFETY: the range lies within the mapping, and its contents stay as they are.
-            unsafe {
-                libc::madvise(
-                    self.start.add(number * HUGE_PAGE).as_ptr().cast(),
-                    HUGE_PAGE,
-                    MADV_COLLAPSE,
-                )
-            };
-        }
+    /// Where `length` bytes at `offset` lie. They must be within the mapping.
+    #[inline]
+    fn at(&self, offset: usize, length: usize) -> NonNull<u8> {
+        assert!(offset <= self.len && length <= self.len - offset);
+        // SAFETY: that has just been checked.
+        unsafe { self.start.add(offset) }
+    }
+
+    /// Advises the kernel on the huge page that holds `offset`.
+    fn advise(&mut self, offset: usize, advice: libc::c_int) {
+        let start = self.at(offset / HUGE_PAGE * HUGE_PAGE, HUGE_PAGE);
+        // SAFETY: the range lies within the mapping, which stays, and to which there is no reference.
+        unsafe { libc::madvise(start.as_ptr().cast(), HUGE_PAGE, advice) };
     }
 }
 

@@ -11,7 +11,7 @@ pub(crate) use self::pages::Key;
 use crate::cpu::Core;
 use crate::interpret::Outcome;
 use crate::memory::tlb::Tlb;
-use crate::translate::{Entry, LONGEST_TRANSLATION, Translator};
+use crate::translate::{LONGEST_TRANSLATION, Translator};
 use crate::{Cpu, Translation};
 
 /// A slice ends at the first block boundary after this many instructions, for a poll.
@@ -19,7 +19,7 @@ pub(crate) const POLL_INTERVAL: u64 = 4096;
 
 /// How often a block is interpreted before it is translated.
 const HOT: u8 = 8;
-const HEAT_BITS: u32 = 17;
+const HEAT_BITS: u32 = 19;
 
 /// How often blocks have been interpreted. It outlives the decoded blocks, which a large program
 /// goes through too fast to get hot in. Two blocks that share a counter only get hot sooner.
@@ -57,7 +57,7 @@ impl CodeCache {
             self.blocks = Blocks::default();
             cpu.tlb.flush_code();
             if let Some(Some(translator)) = &mut self.translator {
-                translator.clear(cpu.tlb.tables());
+                translator.clear(cpu);
             }
         }
         self.blocks.pages.synchronize(cpu);
@@ -73,7 +73,7 @@ impl CodeCache {
         let translatable = core.state.is_64_bit() && matches!(core.state.cpl(), 0 | 3);
         let hot = match core.translation {
             Translation::WhenHot if translatable => Some(HOT),
-            Translation::Always if translatable => Some(0),
+            Translation::Always | Translation::AlwaysAsElsewhere if translatable => Some(0),
             _ => None,
         };
         while core.tally.instructions < core.slice_end.min(poll_at) && !core.has_filled_stack() {
@@ -83,14 +83,14 @@ impl CodeCache {
             let hot = hot.filter(|_| fits);
             if hot.is_some()
                 && let Some(Some(translator)) = &mut self.translator
-                && let Some(entry) = translator.find(core.tlb.tables(), key)
+                && let Some(outcome) = translator.run(core, &mut self.blocks, key)
             {
-                translator.run(core, &mut self.blocks, entry)?;
+                outcome?;
                 continue;
             }
             let block = self.blocks.enter(core, key)?;
             let is_hot = hot.is_some_and(|hot| self.heat.reaches(key, hot));
-            if !is_hot || self.translate(core, key).is_none() {
+            if !is_hot || !self.translate(core, key) {
                 core.interpret(self.blocks.instructions(block))?;
             }
         }
@@ -98,8 +98,9 @@ impl CodeCache {
     }
 
     #[cold]
-    fn translate(&mut self, cpu: &mut Cpu, key: Key) -> Option<Entry> {
-        let translator = self.translator.get_or_insert_with(|| Translator::new(cpu)).as_mut()?;
-        translator.translate(cpu, &self.blocks, key)
+    fn translate(&mut self, core: &mut Core, key: Key) -> bool {
+        let translator = self.translator.get_or_insert_with(|| Translator::new(core)).as_ref();
+        let is_warm = |key: Key| self.heat.0[key.hash(HEAT_BITS)] >= HOT / 2;
+        translator.is_some_and(|it| it.translate(core, &mut self.blocks, key, &is_warm))
     }
 }

@@ -14,8 +14,8 @@ use crate::memory::tlb::{BANKS, Tlb, bank_of};
 use crate::memory::watch::{LINE_SIZE, Notice};
 use crate::memory::{Access, PAGE_MASK, PAGE_SHIFT, Privilege, left_in_page};
 
-/// Every page is forgotten when this many lines have been copied, or pages numbered.
-const LINE_LIMIT: usize = 128 * 1024;
+/// Every page is forgotten when there are copies of this many lines, or pages have been numbered.
+const LINE_LIMIT: usize = 160 * 1024;
 const SERIAL_LIMIT: usize = 256 * 1024;
 
 /// Names an instruction: its page's number, then its offset in the page. From the top, a page's
@@ -132,6 +132,7 @@ impl Pages {
             Notice::Changed(frame) => self.forget(tlb, frame),
             Notice::Overflow => {
                 self.by_frame.clear();
+                self.copied_lines = 0;
                 tlb.flush_all();
             }
         });
@@ -164,7 +165,8 @@ impl Pages {
     }
 
     fn forget(&mut self, tlb: &mut Tlb, frame: u64) {
-        if self.by_frame.remove(&frame).is_some() {
+        if let Some(page) = self.by_frame.remove(&frame) {
+            self.copied_lines -= page.copies.len();
             tlb.flush_code();
         }
     }
@@ -213,6 +215,8 @@ impl Pages {
                 self.unsettled.push((frame, epoch));
             }
             page.lines |= 1 << line;
+            // Doubling would waste a third of the memory that these take.
+            page.copies.reserve_exact(usize::from(page.copies.len().is_multiple_of(4)) * 4);
             page.copies.insert(rank, read_line(&cpu.ram, frame, line));
             self.copied_lines += 1;
         }

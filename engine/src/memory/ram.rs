@@ -11,6 +11,7 @@ use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 use super::watch::CodeWatch;
 use super::{PAGE_SHIFT, PAGE_SIZE};
 use crate::system::handover::Sites;
+use crate::translate::Pool;
 
 struct Region {
     start: u64,
@@ -24,6 +25,7 @@ pub struct Ram {
     regions: Vec<Region>,
     pub(crate) watch: CodeWatch,
     pub(crate) sites: Sites,
+    pub(crate) code_pool: Pool,
     /// Keeps the mappings behind `regions` alive.
     _memory: Box<dyn Any + Send + Sync>,
 }
@@ -42,7 +44,8 @@ impl Ram {
             .collect();
         let end = regions.iter().map(|region| region.start + region.length).max().unwrap_or(0);
         let watch = CodeWatch::new((end >> PAGE_SHIFT) as usize);
-        Arc::new(Self { regions, watch, sites: Sites::default(), _memory: Box::new(memory) })
+        let (sites, code_pool) = Default::default();
+        Arc::new(Self { regions, watch, sites, code_pool, _memory: Box::new(memory) })
     }
 
     /// Tells the vCPUs that the host has written these bytes, in case they hold code.

@@ -1,8 +1,8 @@
 //! The software TLB: direct-mapped tables from linear pages to host memory and to decoded code.
 //!
-//! A tag is the negated page address, so an address hits if adding the tag leaves an offset
-//! within a page. The slot is chosen by an access's last byte and the tag tested against its
-//! first, so one that crosses a page misses at no extra cost. Translated code reads these tables.
+//! A tag is what moves its page to page 1, so an address hits if adding the tag puts it there.
+//! The slot is chosen by one end of an access and the tag tested against the other, so one that
+//! crosses a page misses at no extra cost. Translated code reads these tables.
 #![allow(unsafe_code, reason = "a hit yields a pointer into guest RAM")]
 
 use std::alloc::{Layout, handle_alloc_error};
@@ -96,9 +96,13 @@ fn is_code_page(number: u64) -> bool {
     number < CODE_PAGES && number & CODE_PAGE_MARK != 0
 }
 
-/// Zero is the tag of page 0, which can only be looked up in the first two slots.
+const fn tag_of(page: u64) -> u64 {
+    PAGE_SIZE.wrapping_sub(page)
+}
+
+/// Zero is the tag of page 1, which can only be looked up in the first three slots.
 const fn empty_tag(slot: u16) -> u64 {
-    if slot < 2 { (2 * PAGE_SIZE).wrapping_neg() } else { 0 }
+    if slot < 3 { tag_of(4 * PAGE_SIZE) } else { 0 }
 }
 
 #[inline(always)]
@@ -141,8 +145,7 @@ impl Tlb {
     pub fn new(frames: usize) -> Self {
         let mut tables = LazyTables::new();
         for bank in &mut tables.banks {
-            bank.clear(0);
-            bank.clear(1);
+            (0..3).for_each(|slot| bank.clear(slot));
         }
         Self {
             tables,
@@ -172,7 +175,7 @@ impl Tlb {
         let slot =
             usize::from(slot_of(linear.wrapping_add((length as u64).wrapping_sub(1) & PAGE_MASK)));
         let tag = if access == Access::Write { bank.write_tag[slot] } else { bank.read_tag[slot] };
-        (linear.wrapping_add(tag) < PAGE_SIZE).then(|| {
+        (linear.wrapping_add(tag) >> PAGE_SHIFT == 1).then(|| {
             // SAFETY: `insert_data` set this tag and this offset together, from a `HostPtr`.
             unsafe { HostPtr::from_address(linear.wrapping_add(bank.host_offset[slot])) }
         })
@@ -196,8 +199,8 @@ impl Tlb {
             self.write_slot[index][frame as usize] = slot;
         }
         let (bank, at) = (&mut self.tables.banks[index], usize::from(slot));
-        bank.read_tag[at] = page.wrapping_neg();
-        bank.write_tag[at] = if writable { page.wrapping_neg() } else { empty_tag(slot) };
+        bank.read_tag[at] = tag_of(page);
+        bank.write_tag[at] = if writable { tag_of(page) } else { empty_tag(slot) };
         bank.host_offset[at] = host_page.wrapping_sub(page);
     }
 
@@ -235,7 +238,7 @@ impl Tlb {
     fn write_protect_in(&mut self, index: usize, frame: u64, host_page: u64) {
         let slot = self.write_slot[index][frame as usize];
         let (bank, at) = (&mut self.tables.banks[index], usize::from(slot));
-        if bank.host_offset[at].wrapping_sub(bank.write_tag[at]) == host_page {
+        if bank.write_tag[at] == tag_of(host_page.wrapping_sub(bank.host_offset[at])) {
             bank.write_tag[at] = empty_tag(slot);
         }
     }

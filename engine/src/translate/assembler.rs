@@ -89,6 +89,20 @@ pub(super) enum Width {
 #[derive(Clone, Copy)]
 pub(super) struct Jump(pub usize);
 
+/// The same for a jump that reaches 127 bytes.
+#[derive(Clone, Copy)]
+pub(super) struct ShortJump(usize);
+
+/// A link between translations is one of these opcodes and a displacement.
+pub(super) const JUMP: u8 = 0xE9;
+pub(super) const CALL: u8 = 0xE8;
+pub(super) const LINK_SIZE: u32 = 5;
+
+/// The conditional jumps that need no flags.
+pub(super) const IF_RCX_ZERO: &[u8] = &[0xE3];
+pub(super) const IF_ECX_ZERO: &[u8] = &[0x67, 0xE3];
+pub(super) const UNLESS_RCX_ONE: &[u8] = &[0xE2];
+
 /// The mandatory prefixes, as VEX encodes them.
 const VEX_66: u8 = 1;
 const VEX_F3: u8 = 2;
@@ -107,7 +121,7 @@ impl Assembler {
         self.code.len()
     }
 
-    fn bytes(&mut self, bytes: &[u8]) {
+    pub fn bytes(&mut self, bytes: &[u8]) {
         self.code.extend_from_slice(bytes);
     }
 
@@ -172,7 +186,11 @@ impl Assembler {
     }
 
     pub fn store_constant(&mut self, to: Mem, value: i32) {
-        self.legacy(Width::W64, &[0xC7], 0, to.into());
+        self.store_constant_sized(Width::W64, to, value);
+    }
+
+    pub fn store_constant_sized(&mut self, width: Width, to: Mem, value: i32) {
+        self.legacy(width, &[0xC7], 0, to.into());
         self.bytes(&value.to_le_bytes());
     }
 
@@ -246,12 +264,24 @@ impl Assembler {
         self.legacy(Width::W32, &[0x8F], 0, to.into());
     }
 
+    /// Goes to the address at `pointer` by a RET.
+    pub fn return_through(&mut self, pointer: Mem) {
+        self.legacy(Width::W32, &[0xFF], 6, pointer.into());
+        self.code.push(0xC3);
+    }
+
+    /// One byte of POP RCX, for a CALL to come in at. Code that falls into it skips it as the
+    /// constant of a MOV to CL.
+    pub fn landing(&mut self, is_fallen_into: bool) {
+        self.bytes(&[0xB1, 0x59][usize::from(!is_fallen_into)..]);
+    }
+
     /// DIV or IDIV. It leaves the flags undefined, as the guest's instruction does.
     pub fn divide(&mut self, width: Width, signed: bool, divisor: Reg) {
         self.legacy(width, &[0xF7], 6 + u8::from(signed), divisor.into());
     }
 
-    pub fn call_through(&mut self, pointer: Mem) {
+    pub fn call_through(&mut self, pointer: impl Into<Rm>) {
         self.legacy(Width::W32, &[0xFF], 2, pointer.into());
     }
 
@@ -265,12 +295,9 @@ impl Assembler {
         Jump(self.position() - 4)
     }
 
-    pub fn call(&mut self) -> Jump {
-        self.open_jump(&[0xE8])
-    }
-
-    pub fn jump(&mut self) -> Jump {
-        self.open_jump(&[0xE9])
+    /// Sets RCX to the address at which the result is landed.
+    pub fn address_in_rcx(&mut self) -> Jump {
+        self.open_jump(&[0x48, 0x8D, 0x0D])
     }
 
     /// `condition` is the low nibble of a Jcc's opcode.
@@ -278,32 +305,38 @@ impl Assembler {
         self.open_jump(&[0x0F, 0x80 | condition])
     }
 
-    /// Jumps if RCX is zero, and otherwise takes no branch at all.
+    pub fn short_jump(&mut self, opcode: &[u8]) -> ShortJump {
+        self.bytes(opcode);
+        self.code.push(0);
+        ShortJump(self.position())
+    }
+
+    /// Runs the one instruction that `rare` makes, of four or five bytes, if the short jump
+    /// `opcode` is taken. Otherwise no branch is taken at all, and RCX is spoiled.
     ///
-    /// JRCXZ is the one conditional jump that needs no flags, but it reaches only 127 bytes. So it
-    /// jumps into the middle of an eight-byte NOP, whose last five bytes are a near JMP.
-    pub fn jump_if_rcx_zero(&mut self) -> Jump {
-        self.open_jump(&[0xE3, 3, 0x0F, 0x1F, 0x84, 0xE9])
-    }
-
-    /// Jumps unless RCX is one, by a LOOP, in the same way.
-    pub fn jump_unless_rcx_one(&mut self) -> Jump {
-        self.open_jump(&[0xE2, 3, 0x0F, 0x1F, 0x84, 0xE9])
-    }
-
-    /// Jumps unless RCX is zero. Either way a branch is taken, so this is for the rarer checks.
-    pub fn jump_unless_rcx_zero(&mut self) -> Jump {
-        self.open_jump(&[0xE3, 5, 0xE9])
-    }
-
-    /// Points `jump` at `target`, which counts from the start of this code.
-    pub fn aim(&mut self, jump: Jump, target: isize) {
-        let distance = (target - (jump.0 + 4) as isize) as i32;
-        self.code[jump.0..][..4].copy_from_slice(&distance.to_le_bytes());
+    /// The jumps that need no flags reach only 127 bytes. So this one jumps into the middle of
+    /// the next instruction, a MOV or a NOP whose last bytes are the rare one.
+    pub fn rarely(&mut self, opcode: &[u8], rare: impl FnOnce(&mut Self)) {
+        self.bytes(opcode);
+        let start = self.position();
+        rare(self);
+        let cover: &[u8] = match self.position() - start {
+            4 => &[1, 0xB9],
+            5 => &[3, 0x0F, 0x1F, 0x84],
+            _ => unreachable!("nothing covers it"),
+        };
+        self.bytes(cover);
+        self.code[start..].rotate_right(cover.len());
     }
 
     /// Points `jump` at the next instruction.
     pub fn land(&mut self, jump: Jump) {
-        self.aim(jump, self.position() as isize);
+        let distance = (self.position() - (jump.0 + 4)) as i32;
+        self.code[jump.0..][..4].copy_from_slice(&distance.to_le_bytes());
+    }
+
+    pub fn land_short(&mut self, jump: ShortJump) {
+        let distance = i8::try_from(self.position() - jump.0).expect("the glue is that short");
+        self.code[jump.0 - 1] = distance as u8;
     }
 }

@@ -3,12 +3,15 @@
 use iced_x86::{Encoder, InstructionInfoFactory};
 use vpmu::BranchKind;
 
-use super::assembler::{Assembler, Jump, Mem};
-use super::frame::{RCX, TEMP_1, slot};
-use super::memory::Use;
+use super::LONGEST_TRANSLATION;
+use super::assembler::{Assembler, IF_ECX_ZERO, IF_RCX_ZERO, Jump, UNLESS_RCX_ONE};
+use super::frame::{COUNTS, RCX, TEMP_1, UNLINKED, slot};
+use super::log::{Logged, Transfer};
+use super::runtime::Tests;
+use super::site::{Action, Site};
+use super::store::{Entry, Store};
 use super::transfer::is_linkable;
 use super::window::{Effect, Windows};
-use super::{Action, LONGEST_TRANSLATION, Site, Translator};
 use crate::code::Key;
 use crate::decode::Decoded;
 use crate::fpu;
@@ -16,36 +19,41 @@ use crate::memory::tlb::bank_of;
 
 /// Buffers that are kept from one translation to the next.
 pub(super) struct Scratch {
+    pub run: Vec<Decoded>,
     pub code: Assembler,
+    /// Each with the place of its return address in the code memory.
+    pub sites: Vec<(u32, Site)>,
     pub encoder: Encoder,
     factory: InstructionInfoFactory,
     effects: Vec<Effect>,
-    exits: Vec<Exit>,
     pub side_exits: Vec<SideExit>,
 }
 
 impl Default for Scratch {
     fn default() -> Self {
         Self {
+            run: Vec::new(),
             code: Assembler::default(),
+            sites: Vec::new(),
             encoder: Encoder::new(64),
             factory: InstructionInfoFactory::new(),
             effects: Vec::new(),
-            exits: Vec::new(),
             side_exits: Vec::new(),
         }
     }
 }
 
-/// A jump to a site's stub, which goes after the translation's main line.
-struct Exit {
-    jump: Jump,
-    site: u32,
-    /// The address that missed the TLB.
-    missed: Option<Mem>,
+/// What RCX holds when the rare side of a test is taken.
+#[derive(Clone, Copy)]
+pub(super) enum When {
+    Zero,
+    LowHalfZero,
+    NotZero,
+    /// Anything but what the host's [`Tests`] pass.
+    Failed,
 }
 
-/// The taken side of a forward conditional branch, which also goes after the main line.
+/// The taken side of a forward conditional branch, which goes after the main line.
 pub(super) struct SideExit {
     pub jump: Jump,
     pub at: Position,
@@ -67,16 +75,18 @@ impl Position {
 }
 
 pub(super) struct Builder<'a> {
-    pub translator: &'a mut Translator,
+    pub store: &'a mut Store,
     pub scratch: &'a mut Scratch,
     pub host_fpu: &'a fpu::Host,
     pub at: Position,
     /// Where in the code memory this translation will lie.
-    pub origin: u32,
+    origin: u32,
     /// Where the current instruction's code begins.
     instruction_start: u32,
-    /// The site at which the current instruction goes to the interpreter, once it needs one.
-    slow_site: Option<u32>,
+    /// The current instruction is the last of the run.
+    pub is_last: bool,
+    /// The current instruction was a call, and the code that it returns to follows.
+    returns_here: bool,
     /// The instruction straddles two pages, so it cannot be found again by its key alone.
     straddles: bool,
     /// Whether the translation has already checked that SSE, or AVX, may be used.
@@ -86,21 +96,23 @@ pub(super) struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     pub fn new(
-        translator: &'a mut Translator,
+        store: &'a mut Store,
         scratch: &'a mut Scratch,
         host_fpu: &'a fpu::Host,
         at: Position,
     ) -> Self {
         scratch.code.code.clear();
-        let origin = translator.memory.used() as u32;
+        scratch.sites.clear();
+        let origin = store.end;
         Self {
-            translator,
+            store,
             scratch,
             host_fpu,
             at,
             origin,
             instruction_start: origin,
-            slow_site: None,
+            is_last: false,
+            returns_here: false,
             straddles: false,
             vectors_checked: [false; 2],
             windows: Windows::default(),
@@ -122,42 +134,73 @@ impl<'a> Builder<'a> {
 
     /// Whether the translation may have to end straight after `decoded`.
     pub fn may_end_after(&self, decoded: &Decoded) -> bool {
-        self.at.instructions + 1 == LONGEST_TRANSLATION || !is_linkable(self.next_offset(decoded))
+        self.is_last
+            || self.at.instructions + 1 == LONGEST_TRANSLATION
+            || !is_linkable(self.next_offset(decoded))
     }
 
-    /// Adds the block at `self.at`. Returns whether another may follow.
-    pub fn add_block(&mut self, block: &[Decoded], open_windows: bool) -> bool {
+    /// Makes this the entry of the translation of `self.at`. It runs if the budget allows.
+    pub fn begin(&mut self) -> Entry {
+        let is_fallen_into = self.address() != self.origin;
+        self.code().landing(is_fallen_into);
+        let entry = Entry(self.address());
+        self.store.entries.insert(self.at.key, entry);
+        self.instruction_start = entry.0;
+        self.code().rorx(RCX, COUNTS, 32);
+        self.leave_when(When::LowHalfZero, Action::Stop);
+        entry
+    }
+
+    /// Has the run go on at `offset`, which the current instruction, a call, returns to.
+    pub fn begin_after_call(&mut self, offset: usize) {
+        self.at = Position::start(self.at.key.with_offset(offset));
+        // Anything may have happened by then, even a new session.
+        (self.vectors_checked, self.windows) = Default::default();
+        self.returns_here = true;
+        self.begin();
+    }
+
+    /// Translates `run`, which starts at `self.at`. The code is then in the scratch buffer.
+    pub fn add_run(&mut self, run: &[Decoded], open_windows: bool) {
         let mut effects = std::mem::take(&mut self.scratch.effects);
         effects.clear();
-        effects.extend(block.iter().map(|decoded| Effect::of(decoded, &mut self.scratch.factory)));
-        let goes_on = block.iter().enumerate().all(|(n, decoded)| {
-            self.instruction_start = self.address();
+        effects.extend(run.iter().map(|decoded| Effect::of(decoded, &mut self.scratch.factory)));
+        for (n, decoded) in run.iter().enumerate() {
+            (self.instruction_start, self.is_last) = (self.address(), n + 1 == run.len());
             if open_windows {
                 self.open_window(&effects[n..]);
             }
-            let goes_on = self.add(decoded);
+            if !self.add(decoded) {
+                break;
+            }
             self.windows.advance(&effects[n]);
-            goes_on
-        });
+        }
         self.scratch.effects = effects;
-        goes_on
+
+        let mut side_exits = std::mem::take(&mut self.scratch.side_exits);
+        for SideExit { jump, at, target } in side_exits.drain(..) {
+            self.at = at;
+            self.code().land(jump);
+            self.branch(Transfer::Branch(BranchKind::Conditional), target);
+        }
+        self.scratch.side_exits = side_exits;
     }
 
+    /// Returns whether the next instruction is to follow.
     fn add(&mut self, decoded: &Decoded) -> bool {
-        self.slow_site = None;
-        let first_site = self.translator.sites.len();
+        let first_site = self.scratch.sites.len();
         if !self.instruction(decoded) {
-            return false;
+            return std::mem::take(&mut self.returns_here);
         }
-        let length = (self.address() - self.instruction_start) as u16;
-        for site in &mut self.translator.sites[first_site..] {
-            if site.action == Action::Interpret {
-                site.distance = length;
-            }
+        let next = self.address();
+        for (exit, site) in &mut self.scratch.sites[first_site..] {
+            site.forward = u8::try_from(next - *exit).expect("an instruction's code is that short");
         }
         self.at.instructions += 1;
+        let is_full = self.at.instructions == LONGEST_TRANSLATION
+            || self.at.not_taken == Logged::MOST_NOT_TAKEN;
         match self.at.key.advance(decoded.length.into()) {
-            Some(next) if self.at.instructions < LONGEST_TRANSLATION => {
+            Some(next) if !is_full && !self.is_last => {
                 self.at.key = next;
                 true
             }
@@ -171,25 +214,14 @@ impl<'a> Builder<'a> {
     /// Begins the translation of an instruction that ends in the page whose key is `next_page`.
     pub fn begin_straddling(&mut self, next_page: Key) {
         self.straddles = true;
-        let site = self.site(Action::CheckNextPage);
         self.load_page_address(TEMP_1, crate::memory::PAGE_SIZE as i64);
-        let differs = self.jump_unless_page_is(self.bank(), next_page.page());
-        self.exit_by(differs, site);
+        self.compare_page(self.bank(), next_page.page());
+        self.leave_when(When::Failed, Action::CheckNextPage);
     }
 
     /// Where in the code memory the next host instruction will lie.
     pub fn address(&self) -> u32 {
         self.origin + self.scratch.code.position() as u32
-    }
-
-    /// A new way out, before the current instruction.
-    pub fn site(&mut self, action: Action) -> u32 {
-        self.add_site(Site::new(action, self.at, self.instruction_start))
-    }
-
-    pub fn add_site(&mut self, site: Site) -> u32 {
-        self.translator.sites.push(site);
-        self.translator.sites.len() as u32 - 1
     }
 
     /// How the interpreter takes over `decoded`, the current instruction.
@@ -198,58 +230,47 @@ impl<'a> Builder<'a> {
         if resumes { Action::Interpret } else { Action::InterpretLast }
     }
 
-    /// The site at which the interpreter runs the current instruction in place of this code.
-    pub fn slow_site(&mut self, decoded: &Decoded) -> u32 {
-        let site = self.slow_site.unwrap_or_else(|| self.site(self.slow_action(decoded)));
-        *self.slow_site.insert(site)
-    }
-
-    pub fn exit_by(&mut self, jump: Jump, site: u32) {
-        self.scratch.exits.push(Exit { jump, site, missed: None });
-    }
-
-    /// Has `jump` fill the TLB for `usage` of `linear` and try again, or else take `action`.
-    pub fn exit_on_miss(&mut self, jump: Jump, action: Action, linear: Mem, usage: Use) {
-        let distance = (self.origin + jump.0 as u32 - self.instruction_start) as u16;
-        let site = Site::new(action, self.at, self.instruction_start);
-        let site = self.add_site(Site { distance, missed: Some(usage), ..site });
-        self.scratch.exits.push(Exit { jump, site, missed: Some(linear) });
-    }
-
     /// Hands `decoded` to the interpreter. Returns whether the translation goes on after it.
     pub fn interpret(&mut self, decoded: &Decoded) -> bool {
-        let site = self.slow_site(decoded);
-        self.leave(site);
-        self.slow_action(decoded) == Action::Interpret
+        let action = self.slow_action(decoded);
+        self.code().call_through(slot!(leave));
+        self.add_site(action);
+        action == Action::Interpret
     }
 
-    fn leave(&mut self, site: u32) {
-        self.code().constant(RCX, site.into());
-        self.code().jump_through(slot!(leave));
+    /// Runs the instruction that `rare` makes only `when` RCX says so. RCX is spoiled.
+    pub fn rarely(&mut self, when: When, rare: impl FnOnce(&mut Assembler)) {
+        let (tests, code) = (self.store.tests, &mut self.scratch.code);
+        match (when, tests) {
+            (When::Zero, _) => code.rarely(IF_RCX_ZERO, rare),
+            (When::LowHalfZero, _) => code.rarely(IF_ECX_ZERO, rare),
+            (When::Failed, Tests::One) => code.rarely(UNLESS_RCX_ONE, rare),
+            // Here it is the usual case that takes a branch, so this is for the rarer checks.
+            (When::Failed, Tests::Zero) | (When::NotZero, _) => {
+                let passed = code.short_jump(IF_RCX_ZERO);
+                rare(code);
+                code.land_short(passed);
+            }
+        }
     }
 
-    /// Adds the side exits and a stub for each site. The code is then in the scratch buffer.
-    pub fn finish(mut self) {
-        while let Some(SideExit { jump, at, target }) = self.scratch.side_exits.pop() {
-            self.at = at;
-            self.code().land(jump);
-            self.branch(Some(BranchKind::Conditional), target);
-        }
-        let mut last_stub = None;
-        while let Some(Exit { jump, site, missed }) = self.scratch.exits.pop() {
-            let stub = match last_stub {
-                Some((last, stub)) if last == site => stub,
-                _ => {
-                    let stub = self.code().position();
-                    if let Some(address) = missed {
-                        self.code().lea(TEMP_1, address);
-                    }
-                    self.leave(site);
-                    stub
-                }
-            };
-            last_stub = Some((site, stub));
-            self.code().aim(jump, stub as isize);
-        }
+    /// Leaves before the current instruction, `when` RCX says so. RCX is spoiled.
+    pub fn leave_when(&mut self, when: When, action: Action) -> &mut Site {
+        self.rarely(when, |code| match action {
+            Action::Narrow => code.bytes(&UNLINKED),
+            _ => code.call_through(slot!(leave)),
+        });
+        self.add_site(action)
+    }
+
+    /// Notes that the code so far ends in a way out, before the current instruction.
+    fn add_site(&mut self, action: Action) -> &mut Site {
+        self.push_site(Site::new(action, self.at, self.address() - self.instruction_start))
+    }
+
+    /// Notes that the code so far ends in `site`.
+    pub fn push_site(&mut self, site: Site) -> &mut Site {
+        let exit = self.address();
+        &mut self.scratch.sites.push_mut((exit, site)).1
     }
 }

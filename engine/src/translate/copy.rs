@@ -22,10 +22,7 @@ impl Builder<'_> {
     /// Copies `decoded`. Returns false, having changed nothing that the guest can see, if the
     /// host has no encoding for the result.
     pub fn copy(&mut self, decoded: &Decoded, usage: Option<Use>) -> bool {
-        let memory = usage.map(|usage| {
-            let linear = self.linear(decoded);
-            self.look_up(decoded, linear, usage)
-        });
+        let memory = usage.map(|usage| self.operand(decoded, usage));
         self.copy_with(decoded, memory)
     }
 

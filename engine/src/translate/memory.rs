@@ -5,13 +5,13 @@
 
 use std::mem::offset_of;
 
-use super::Action;
-use super::assembler::{Jump, Mem, Reg, Rm, Width};
-use super::builder::Builder;
-use super::frame::{COUNTS, FRAME, RCX, TEMP_1, TEMP_2, home, slot, table};
+use super::assembler::{Mem, Reg, Rm, Width};
+use super::builder::{Builder, When};
+use super::frame::{FRAME, RCX, TEMP_1, TEMP_2, guest_in, home, slot, table};
+use super::runtime::Tests;
+use super::site::{Action, Miss, Site};
 use super::window::Effect;
 use crate::bits::seg::{FS, GS};
-
 use crate::decode::Decoded;
 use crate::memory::tlb::Bank;
 use crate::memory::{Access, PAGE_SIZE};
@@ -31,9 +31,11 @@ impl Use {
     }
 }
 
-/// `value` as a displacement, if it leaves room to add an operand's size.
+/// `value` as a displacement, if it leaves room to move by a page either way.
 fn displacement(value: i64) -> Option<i32> {
-    i32::try_from(value).ok().filter(|&value| value < i32::MAX - 2 * PAGE_SIZE as i32)
+    i32::try_from(value)
+        .ok()
+        .filter(|value| value.unsigned_abs() < (1 << 31) - 2 * PAGE_SIZE as u32)
 }
 
 impl Builder<'_> {
@@ -105,20 +107,45 @@ impl Builder<'_> {
         Mem::at(TEMP_1, 0)
     }
 
+    /// As [`look_up`](Self::look_up), for the instruction's memory operand.
+    pub fn operand(&mut self, decoded: &Decoded, usage: Use) -> Mem {
+        let (address, linear) = (decoded.address, self.linear(decoded));
+        // Only then is `linear` made of the guest's base register, or a copy, and nothing else.
+        let is_plain = address.index.is_none()
+            && address.size == 8
+            && usize::from(address.segment) < FS
+            && displacement(address.displacement as i64).is_some();
+        self.look_up_from(decoded, address.base.filter(|_| is_plain), linear, usage)
+    }
+
     /// Looks `linear` up in the TLB, and returns the host's operand for it, which holds `TEMP_2`.
     /// On a miss the instruction starts again or is interpreted, so it must have changed nothing.
     pub fn look_up(&mut self, decoded: &Decoded, linear: Mem, usage: Use) -> Mem {
+        self.look_up_from(decoded, guest_in(linear.base), linear, usage)
+    }
+
+    /// `base` is the guest register whose value the base of `linear` has, if any.
+    fn look_up_from(
+        &mut self,
+        decoded: &Decoded,
+        base: Option<u8>,
+        linear: Mem,
+        usage: Use,
+    ) -> Mem {
+        let action = self.slow_action(decoded);
         if usage.alignment > 1 {
             // Rotate the bits that must be zero to the top of the low byte.
             self.code().lea_sized(Width::W32, RCX, linear);
             self.code().rorx(RCX, RCX, 56 + usage.alignment.trailing_zeros() as u8);
             self.code().zero_extend_8(RCX, RCX);
-            let (site, misaligned) = (self.slow_site(decoded), self.jump_unless_zero());
-            self.exit_by(misaligned, site);
+            if self.store.tests == Tests::One {
+                self.code().lea_sized(Width::W32, RCX, Mem::at(RCX, 1));
+            }
+            self.leave_unless_passed(action);
         }
-        match self.windows.find(linear, usage) {
+        match base.filter(|&base| self.windows.holds(base, linear.displacement, usage)) {
             Some(register) => self.code().mov(TEMP_2, window_slot(register)),
-            None => self.check(self.slow_action(decoded), linear, usage),
+            None => self.check(action, linear, usage),
         }
         linear.indexed(TEMP_2, 1)
     }
@@ -133,8 +160,9 @@ impl Builder<'_> {
         }
     }
 
-    /// The look-up that `Tlb::data` makes, which leaves the offset to host memory in `TEMP_2`.
-    /// `action` is taken on a miss that filling the TLB does not cure.
+    /// A look-up as in `Tlb::data`, which leaves the offset to host memory in `TEMP_2`. Here the
+    /// first byte chooses the slot and the last is tested. `action` is taken on a miss that filling
+    /// the TLB does not cure.
     fn check(&mut self, action: Action, linear: Mem, usage: Use) {
         let tags = match usage.access {
             Access::Write => offset_of!(Bank, write_tag),
@@ -142,32 +170,38 @@ impl Builder<'_> {
         };
         let (tags, offsets) =
             (table(self.bank(), tags), table(self.bank(), offset_of!(Bank, host_offset)));
-        let by_loop = self.translator.loops_quickly;
+        let last = u8::try_from(usage.size - 1).expect("no access or window is wider");
+        // With its tag, an address that hits lies in page 1.
+        let to_pass = self.store.tests.less(1) * PAGE_SIZE as i32;
         let code = self.code();
-        let last = linear.plus(i32::from(usage.size) - 1);
-        if last.displacement == 0 {
-            code.shrx(RCX, last.base, FRAME);
+        if linear.displacement == 0 {
+            code.shrx(RCX, linear.base, FRAME);
         } else {
-            code.lea_sized(Width::W32, RCX, last);
+            code.lea_sized(Width::W32, RCX, linear);
             code.shrx(RCX, RCX, FRAME);
         }
         code.zero_extend_16(TEMP_2, RCX);
         code.mov(RCX, tags.indexed(TEMP_2, 8));
-        code.lea(RCX, linear.indexed(RCX, 1).plus(if by_loop { PAGE_SIZE as i32 } else { 0 }));
+        code.lea(RCX, linear.indexed(RCX, 1).plus(i32::from(last) + to_pass));
         code.shrx(RCX, RCX, FRAME);
-        let miss = if by_loop { code.jump_unless_rcx_one() } else { self.jump_unless_zero() };
-        self.exit_on_miss(miss, action, linear, usage);
+        let Mem { base, displacement, .. } = linear;
+        self.leave_unless_passed(action).missed =
+            Some(Miss { base, displacement, last, access: usage.access });
         self.code().mov(TEMP_2, offsets.indexed(TEMP_2, 8));
     }
 
-    /// Jumps unless RCX, whose top bit must be clear, is zero.
+    /// Leaves unless RCX, whose top byte must be clear, passes.
     ///
     /// JRCXZ could test that directly, but would be taken on every hit, and a large program has
     /// more memory accesses than the host has room to predict. So zero is first made the odd case.
-    fn jump_unless_zero(&mut self) -> Jump {
+    fn leave_unless_passed(&mut self, action: Action) -> &mut Site {
+        if self.store.tests == Tests::One {
+            return self.leave_when(When::Failed, action);
+        }
         self.code().lea(RCX, Mem::at(RCX, -1));
-        self.code().shrx(RCX, RCX, COUNTS);
-        self.code().jump_if_rcx_zero()
+        self.code().rorx(RCX, RCX, 56);
+        self.code().zero_extend_8(RCX, RCX);
+        self.leave_when(When::Zero, action)
     }
 }
 

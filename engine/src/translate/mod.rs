@@ -6,43 +6,46 @@
 //! one implementation, and counts and branch records are the interpreter's own.
 //!
 //! Translations are keyed like decoded blocks, and hold no linear address. A jump into another
-//! page first checks that it still maps the same code, so nothing ever needs unlinking.
+//! page first checks that it still maps the same code, so only eviction ever undoes a link.
+//!
+//! A large program is limited by how fast the host can fetch its translations. So the glue is as
+//! short as it can be, and takes no branch unless the guest does.
 
 mod assembler;
 mod builder;
 mod copy;
 mod frame;
+mod log;
 mod memory;
+mod pool;
 mod runtime;
 mod select;
 mod session;
+mod site;
 mod special;
+mod store;
 #[cfg(test)]
 mod tests;
+mod trace;
 mod transfer;
 mod window;
 
-use rustc_hash::FxHashMap;
+use std::sync::{Arc, MutexGuard};
 
-use self::builder::{Builder, Position, Scratch};
+use self::builder::Position;
 pub(crate) use self::frame::Frame;
-use self::frame::JumpTarget;
-use self::memory::Use;
+pub(crate) use self::pool::Pool;
+use self::pool::Share;
+use self::runtime::Tests;
+use self::store::Store;
+use self::trace::Source;
 use crate::Cpu;
-use crate::code::{Block, Blocks, Key};
-use crate::code_memory::CodeMemory;
-use crate::memory::tlb::Tables;
+use crate::code::{Blocks, Key};
+use crate::cpu::Core;
+use crate::interpret::Outcome;
 
 /// The most guest instructions in one translation.
 pub(crate) const LONGEST_TRANSLATION: u8 = 64;
-/// More than the host code that any one translation needs.
-const LARGEST_CODE: usize = 48 * 1024;
-
-/// In MiB: what a VM's vCPUs share, what each needs of that for its TLB and its other caches, and
-/// the least host code that each gets.
-const CODE_BUDGET: usize = 60;
-const OTHER_CACHES: usize = 4;
-const SMALLEST_SHARE: usize = 4;
 
 /// When the engine translates a block of guest code, and stops interpreting it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -54,6 +57,8 @@ pub enum Translation {
     WhenHot,
     /// Before it first runs. This is for testing the translator.
     Always,
+    /// The same, with the code that another vendor's CPU would get. It runs on any.
+    AlwaysAsElsewhere,
 }
 
 impl Translation {
@@ -63,68 +68,8 @@ impl Translation {
     }
 }
 
-/// What happens when translated code leaves by a site.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Action {
-    /// The interpreter runs the instruction, and the translation resumes after it.
-    Interpret,
-    /// The session ends, and the interpreter runs the instruction.
-    InterpretLast,
-    /// The vector registers are loaded, if the guest may use them, and the check is made again.
-    LoadVectors,
-    /// The page after the translation's own is not in the TLB, or is not the one it was made from.
-    CheckNextPage,
-    /// A window does not lie in one page, so the code from here on is translated with none.
-    Narrow,
-    /// A jump within the page ran out of budget, or has yet to be pointed at its target.
-    Link,
-    /// The same for a jump to another page, which may also have found other code there.
-    LinkFar,
-}
-
-/// A way out of translated code.
-#[derive(Clone, Copy)]
-struct Site {
-    action: Action,
-    /// The guest instruction to run next.
-    key: Key,
-    /// What has run in this translation and is not in the counts yet.
-    instructions: u8,
-    not_taken: u8,
-    /// In the code memory: that instruction's code, or for a link, its jump's displacement.
-    code: u32,
-    /// How far on from `code` the next instruction lies, for `Interpret`, or the displacement of
-    /// the jump here, for `Narrow`. For `LinkFar`, how far back the expected page's number lies.
-    distance: u16,
-    /// The access that missed the TLB. If filling the TLB cures that, the action is not needed.
-    missed: Option<Use>,
-}
-
-impl Site {
-    fn new(action: Action, at: Position, code: u32) -> Self {
-        let Position { key, instructions, not_taken } = at;
-        Self { action, key, instructions, not_taken, code, distance: 0, missed: None }
-    }
-
-    fn position(&self) -> Position {
-        Position { key: self.key, instructions: self.instructions, not_taken: self.not_taken }
-    }
-}
-
-/// The place of a translation in the code memory.
-#[derive(Clone, Copy)]
-pub(crate) struct Entry(u32);
-
-/// One vCPU's translations.
-pub(crate) struct Translator {
-    memory: CodeMemory,
-    entries: FxHashMap<Key, u32>,
-    sites: Vec<Site>,
-
-    loops_quickly: bool,
-    /// Taken out while a translation is built.
-    scratch: Option<Box<Scratch>>,
-}
+/// Makes and runs one vCPU's translations.
+pub(crate) struct Translator(Arc<Share>);
 
 impl Translator {
     /// Returns `None` if the host lacks the instructions or refuses executable memory.
@@ -132,89 +77,53 @@ impl Translator {
         if !runtime::host_is_suitable() {
             return None;
         }
-        let share = (CODE_BUDGET / cpu.ram.watch.watchers()).saturating_sub(OTHER_CACHES);
-        let memory = CodeMemory::new(share.max(SMALLEST_SHARE) << 20).ok()?;
+        let is_elsewhere = cpu.translation == Translation::AlwaysAsElsewhere;
+        let by_loop = runtime::host_loops_quickly() != is_elsewhere;
+        let store = Store::new(if by_loop { Tests::One } else { Tests::Zero }).ok()?;
         runtime::install(cpu.tlb.tables());
-
-        Some(Self {
-            memory,
-            entries: FxHashMap::default(),
-            sites: Vec::new(),
-            loops_quickly: runtime::host_loops_quickly(),
-            scratch: None,
-        })
+        Some(Self(cpu.ram.code_pool.join(store)))
     }
 
-    /// The translation that starts at `key`, which dispatchers can find from now on.
+    /// Nothing is evicted while this is held. It has room, unless the pool is yet to find some.
     #[inline]
-    pub fn find(&self, tables: &mut Tables, key: Key) -> Option<Entry> {
-        let entry = *self.entries.get(&key)?;
-        let code = self.memory.address(entry as usize);
-        tables.frame.jump_cache.insert(JumpTarget { key: key.0, code });
-        Some(Entry(entry))
+    fn store(&self, cpu: &Cpu) -> MutexGuard<'_, Store> {
+        let mut store = self.0.open(&cpu.ram.code_pool);
+        if !store.has_room() {
+            cpu.ram.code_pool.grow(&self.0, &mut store, cpu.ram.watch.watchers());
+        }
+        store
+    }
+
+    /// Runs translated code from RIP, whose key is `key`, if there is any. The slice must have room
+    /// for the longest translation.
+    #[inline]
+    pub fn run(&self, core: &mut Core, blocks: &mut Blocks, key: Key) -> Option<Outcome> {
+        let mut store = self.store(core);
+        let entry = store.find(core.tlb.tables(), key)?;
+        let before = core.tally.instructions;
+        let outcome = store.run(core, blocks, entry);
+        self.0.credit(core.tally.instructions - before);
+        Some(outcome)
+    }
+
+    /// Translates the decoded block at `key`, and those after it that are decoded or warm.
+    /// Returns whether it could.
+    pub fn translate(
+        &self,
+        core: &mut Core,
+        blocks: &mut Blocks,
+        key: Key,
+        is_warm: &dyn Fn(Key) -> bool,
+    ) -> bool {
+        let mut store = self.store(core);
+        let Some(block) = blocks.get(key).filter(|_| store.has_room()) else { return false };
+        store.build(Source { core, blocks, is_warm }, block, Position::start(key), true);
+        true
     }
 
     /// Drops every translation.
-    pub fn clear(&mut self, tables: &mut Tables) {
-        self.entries.drain().for_each(|(key, _)| tables.frame.jump_cache.remove(key.0));
-        tables.frame.drop_shortcuts();
-        self.sites.clear();
-        self.memory.clear();
-    }
-
-    fn forget(&mut self, tables: &mut Tables, key: Key) {
-        self.entries.remove(&key);
-        tables.frame.drop_shortcuts();
-        tables.frame.jump_cache.remove(key.0);
-    }
-
-    /// Translates the decoded block at `key`, and those after it that have been fallen into.
-    pub fn translate(&mut self, cpu: &mut Cpu, blocks: &Blocks, key: Key) -> Option<Entry> {
-        let block = blocks.get(key)?;
-        if self.is_full() {
-            self.clear(cpu.tlb.tables());
-        }
-        self.entries.insert(key, self.memory.used() as u32);
-        self.build(cpu, blocks, block, Position::start(key), true);
-        self.find(cpu.tlb.tables(), key)
-    }
-
-    fn is_full(&self) -> bool {
-        self.memory.room() < LARGEST_CODE
-    }
-
-    /// Appends the code that runs from `at`, where `block` starts. The memory must not be full.
-    fn build(
-        &mut self,
-        cpu: &Cpu,
-        blocks: &Blocks,
-        mut block: Block,
-        at: Position,
-        windows: bool,
-    ) -> Entry {
-        let mut scratch = self.scratch.take().unwrap_or_default();
-        let mut builder = Builder::new(self, &mut scratch, &cpu.host_fpu, at);
-        let entry = Entry(builder.origin);
-        if let Some(next_page) = block.continued_in {
-            builder.begin_straddling(next_page);
-        }
-        while builder.add_block(blocks.instructions(block), windows) {
-            match blocks.get(builder.at.key) {
-                Some(next) if next.continued_in.is_none() => block = next,
-                _ => {
-                    builder.go_to(builder.at.key.offset() as i64);
-                    break;
-                }
-            }
-        }
-        builder.finish();
-        self.memory.append(&scratch.code.code).expect("there is room for the largest translation");
-        self.scratch = Some(scratch);
-        entry
-    }
-
-    /// Points the jump whose displacement lies at `position` to `entry`.
-    fn aim(&mut self, position: u32, entry: Entry) {
-        self.memory.patch(position as usize, entry.0.wrapping_sub(position + 4).to_le_bytes());
+    pub fn clear(&self, cpu: &Cpu) {
+        let pool = &cpu.ram.code_pool;
+        pool.take_all(&self.0, &mut self.0.open(pool));
     }
 }

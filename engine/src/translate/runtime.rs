@@ -4,13 +4,13 @@
 use std::arch::naked_asm;
 use std::mem::offset_of;
 
-use super::frame::{ANCHOR, Counts, JUMP_CACHE_BITS, TARGET_BITS, bank_slot, slot, table};
+use super::frame::{ANCHOR, JUMP_CACHE_BITS, TARGET_BITS, bank_slot, slot, table};
 use crate::FpuState;
 use crate::code::Key;
 use crate::memory::tlb::{Bank, CODE_PAGE_MARK, CODE_PAGES, Tables};
 
-/// What [`run`] returns when a dispatcher found no translation, or no budget.
-pub(super) const NO_SITE: u32 = u32::MAX;
+/// What [`run`] returns when a dispatcher found no translation.
+pub(super) const NO_SITE: u64 = 0;
 
 static HOST_MXCSR: u32 = 0x1F80;
 
@@ -27,6 +27,22 @@ pub(super) fn host_is_suitable() -> bool {
         && is_x86_feature_detected!("cmpxchg16b")
 }
 
+/// How translated code tests RCX, without touching the flags, for the one value that passes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Tests {
+    /// By JRCXZ, for zero.
+    Zero = 0,
+    /// By LOOP, for one. That is shorter.
+    One = 1,
+}
+
+impl Tests {
+    /// What to add to `value` for the sum to pass.
+    pub fn less(self, value: u64) -> i32 {
+        self as i32 - value as i32
+    }
+}
+
 /// Whether LOOP is as quick as any other branch, which it is on AMD's cores and not on Intel's.
 pub(super) fn host_loops_quickly() -> bool {
     std::arch::x86_64::__cpuid(0).ebx == u32::from_le_bytes(*b"Auth")
@@ -38,11 +54,10 @@ pub(super) fn install(tables: &mut Tables) {
         routine as usize as u64
     }
     fn install_bank<const BANK: usize>(tables: &mut Tables) {
+        tables.frame.dispatch[BANK] = address(dispatch::<BANK>);
+        tables.frame.ret[BANK] = address(ret::<BANK>);
         let bank = &mut tables.frame.banks[BANK];
-        bank.dispatch = address(dispatch::<BANK>);
-
-        bank.ret = address(ret::<BANK>);
-        bank.any_target = address(any_target::<BANK>);
+        bank.any_target = address(any_target::<BANK>) + 1;
         bank.has_targets = 1;
     }
     tables.frame.leave = address(leave);
@@ -52,10 +67,10 @@ pub(super) fn install(tables: &mut Tables) {
     install_bank::<2>(tables);
 }
 
-/// Runs translated code until it leaves, and returns the number of the site at which it did.
+/// Runs translated code until it leaves, and returns the return address of the site.
 ///
 /// `code` is an entry or a resume point of a live translation, made for these tables.
-pub(super) fn run(tables: &mut Tables, fpu: &mut FpuState, code: u64) -> u32 {
+pub(super) fn run(tables: &mut Tables, fpu: &mut FpuState, code: u64) -> u64 {
     let anchor = offset_of!(Tables, frame) + ANCHOR;
     // SAFETY: a `Translator` exists only on a suitable host, after `install`, and is this module's
     // only caller. Its code holds nothing but glue and allow-listed instructions, each encoded
@@ -80,7 +95,7 @@ macro_rules! each_register {
 }
 
 #[unsafe(naked)]
-unsafe extern "sysv64" fn enter(anchor: *mut u8, code: u64, fpu: *mut FpuState) -> u32 {
+unsafe extern "sysv64" fn enter(anchor: *mut u8, code: u64, fpu: *mut FpuState) -> u64 {
     naked_asm!(
         "push rbx", "push rbp", "push r12", "push r13", "push r14", "push r15",
         "mov [rdi + {host_rsp}], rsp",
@@ -101,7 +116,10 @@ unsafe extern "sysv64" fn enter(anchor: *mut u8, code: u64, fpu: *mut FpuState) 
         "add al, 0x7F",
         "sahf",
         each_register!("mov \\host, [rsp + {gpr} + 8 * \\guest]"),
-        "jmp r14",
+        // A RET takes this function's own entry off the host's stack of predicted returns, which
+        // then matches the guest's calls again.
+        "push r14",
+        "ret",
         host_rsp = const slot!(host_rsp).displacement,
         fpu = const slot!(fpu).displacement,
         sse = const slot!(sse).displacement,
@@ -114,10 +132,11 @@ unsafe extern "sysv64" fn enter(anchor: *mut u8, code: u64, fpu: *mut FpuState) 
     )
 }
 
-/// Jumped to with a site's number in ECX. Returns from `enter`.
+/// Called by a site. Returns from `enter`.
 #[unsafe(naked)]
 unsafe extern "sysv64" fn leave() {
     naked_asm!(
+        "pop rcx",
         each_register!("mov [rsp + {gpr} + 8 * \\guest], \\host"),
         "lahf",
         "seto al",
@@ -135,7 +154,7 @@ unsafe extern "sysv64" fn leave() {
         ".endr",
         "vzeroupper",
         "2:",
-        "mov eax, ecx",
+        "mov rax, rcx",
         "mov rsp, [rsp + {host_rsp}]",
         "pop r15", "pop r14", "pop r13", "pop r12", "pop rbp", "pop rbx",
         "ret",
@@ -153,13 +172,9 @@ unsafe extern "sysv64" fn leave() {
     )
 }
 
-#[unsafe(naked)]
-unsafe extern "sysv64" fn leave_undispatched() {
-    naked_asm!("mov ecx, {no_site}", "jmp {leave}", no_site = const NO_SITE, leave = sym leave)
-}
-
-/// Called with a guest address in R14. Returns in RCX the host code to jump to: the caller jumps,
-/// so that the host predicts each guest branch by itself.
+/// Called with a guest address in R14. Leaves if that has no translation. Otherwise it becomes a
+/// recent target, whose index is returned in R15 and whose host code in RCX. The caller jumps, so
+/// that the host predicts each guest branch by itself.
 ///
 /// The return address puts the frame eight bytes further from RSP.
 #[unsafe(naked)]
@@ -168,8 +183,6 @@ unsafe extern "sysv64" fn dispatch<const BANK: usize>() {
         "mov [rsp - 8], rax",
         "lahf",
         "seto al",
-        "test r13, r13",
-        "jns 4f",
         // The page's number, as in `Tlb::code_page`.
         "mov r15, r14",
         "and r15, -4096",
@@ -203,7 +216,6 @@ unsafe extern "sysv64" fn dispatch<const BANK: usize>() {
         "mov [rsp + 8 + {guest_targets} + 8 * r15], r14",
         "not qword ptr [rsp + 8 + {guest_targets} + 8 * r15]",
         "mov byte ptr [rsp + 8 + {has_targets}], 1",
-        "5:",
         "add al, 0x7F",
         "sahf",
         "mov rax, [rsp - 8]",
@@ -213,8 +225,12 @@ unsafe extern "sysv64" fn dispatch<const BANK: usize>() {
         "cmp r15, [rsp + 8 + {cache} + rcx]",
         "je 2b",
         "4:",
-        "lea rcx, [rip + {leave}]",
-        "jmp 5b",
+        "add al, 0x7F",
+        "sahf",
+        "mov rax, [rsp - 8]",
+        "mov qword ptr [rsp], {no_site}",
+        "jmp {leave}",
+        no_site = const NO_SITE,
         page = const slot!(page).displacement,
         cache = const slot!(jump_cache).displacement,
         numbers = const table(BANK, offset_of!(Bank, code_offset)).displacement,
@@ -226,47 +242,18 @@ unsafe extern "sysv64" fn dispatch<const BANK: usize>() {
         mark = const CODE_PAGE_MARK,
         factor = const Key::HASH_FACTOR,
         bits = const JUMP_CACHE_BITS,
-        leave = sym leave_undispatched,
+        leave = sym leave,
     )
 }
 
-/// Jumped to for a guest's RET, with its target in R14 and its `LoggedBranch` constant in R15.
-/// Logs it, and makes it by a host RET, which the host predicts from the host CALL in the guest's
-/// CALL. If it goes where that expected, it needs no look-up.
+/// Jumped to for a guest's RET that does not go where its call expected, with its target in R14.
 #[unsafe(naked)]
 unsafe extern "sysv64" fn ret<const BANK: usize>() {
-    naked_asm!(
-        "mov rcx, [rsp + {page}]",
-        "lea r15, [r15 + rcx]",
-        "rorx rcx, r13, {taken_shift}",
-        "movzx ecx, cx",
-        "mov [rsp + {log} + 8 * rcx], r15",
-        "mov [rsp + {log_targets} + 8 * rcx], r14",
-        "movzx ecx, byte ptr [rsp + {top}]",
-        "lea ecx, [rcx - 8]",
-        "mov [rsp + {top}], cl",
-        "movzx r15d, cl",
-        "mov rcx, [rsp + {guest_returns} + r15]",
-        "lea rcx, [rcx + r14 + 1]",
-        "jrcxz 2f",
-        "call {dispatch}",
-        "push rcx",
-        "ret",
-        "2:",
-        "push qword ptr [rsp + {host_returns} + r15]",
-        "ret",
-        page = const slot!(page).displacement,
-        taken_shift = const Counts::TAKEN_SHIFT,
-        log = const slot!(log).displacement,
-        log_targets = const slot!(log_targets).displacement,
-        top = const bank_slot!(BANK, top).displacement,
-        guest_returns = const bank_slot!(BANK, guest_returns).displacement,
-        host_returns = const bank_slot!(BANK, host_returns).displacement,
-        dispatch = sym dispatch::<BANK>,
-    )
+    naked_asm!("call {dispatch}", "push rcx", "ret", dispatch = sym dispatch::<BANK>)
 }
 
+/// As with a translation, the entry is after a POP, at which calls come in.
 #[unsafe(naked)]
 unsafe extern "sysv64" fn any_target<const BANK: usize>() {
-    naked_asm!("call {dispatch}", "jmp rcx", dispatch = sym dispatch::<BANK>)
+    naked_asm!("pop rcx", "call {dispatch}", "jmp rcx", dispatch = sym dispatch::<BANK>)
 }

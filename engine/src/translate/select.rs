@@ -2,11 +2,11 @@
 
 use iced_x86::{ConditionCode, FlowControl, Mnemonic, OpKind};
 
-use super::Action;
-use super::builder::Builder;
+use super::builder::{Builder, When};
 use super::copy::writes;
 use super::frame::{RCX, slot};
 use super::memory::Use;
+use super::site::Action;
 use crate::decode::{Decoded, Place};
 use crate::interpret::is_no_op;
 use crate::memory::{Access, Privilege};
@@ -67,10 +67,8 @@ impl Builder<'_> {
         let avx = plain.is_vex;
         if !self.vectors_checked[usize::from(avx)] {
             self.vectors_checked[usize::from(avx)] = true;
-            let site = self.site(Action::LoadVectors);
             self.code().mov(RCX, if avx { slot!(avx) } else { slot!(sse) });
-            let unloaded = self.code().jump_if_rcx_zero();
-            self.exit_by(unloaded, site);
+            self.leave_when(When::Zero, Action::LoadVectors);
         }
         let (size, alignment) = (plain.operand.size.into(), plain.operand.alignment);
         let usage = match plain.operand.access {

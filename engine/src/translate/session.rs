@@ -1,13 +1,14 @@
 //! A stretch of translated execution, from entering it to accounting for what it did.
 
-use vpmu::{Branch, BranchKind};
+use vpmu::BranchKind;
 
-use super::frame::Counts;
-use super::{Action, Entry, LONGEST_TRANSLATION, Site, Translator, runtime};
-use crate::bits::gpr::RSP;
-use crate::code::{Blocks, Key};
+use super::log::Counts;
+use super::site::{Action, Miss, Site};
+use super::store::{Entry, Store};
+use super::trace::Source;
+use super::{LONGEST_TRANSLATION, runtime};
+use crate::code::Blocks;
 use crate::cpu::Core;
-use crate::fault::Fault;
 use crate::fpu;
 use crate::interpret::Outcome;
 use crate::memory::{PAGE_MASK, Privilege, is_canonical};
@@ -48,7 +49,7 @@ impl Retries {
     }
 }
 
-impl Translator {
+impl Store {
     /// Runs translated code from `entry`, which is RIP's. The slice must have room for the
     /// longest translation.
     pub fn run(&mut self, core: &mut Core, blocks: &mut Blocks, entry: Entry) -> Outcome {
@@ -58,16 +59,17 @@ impl Translator {
         core.tlb.tables().frame.counts = start.0;
         // Kernels seldom use the vector registers, so theirs are loaded on demand.
         core.offer_vectors(core.privilege() == Privilege::User);
+        let first_page = core.state.rip & !PAGE_MASK;
 
         let end = self.run_to_end(core, blocks, entry);
 
-        let counts = Counts(core.tlb.tables().frame.counts);
-        core.count_translated(counts.instructions_since(start), counts.not_taken());
+        let frame = &core.tlb.tables().frame;
+        let (counts, last_page) = (Counts(frame.counts), frame.page);
+        core.count_translated(counts.instructions_since(start), 0);
         if let End::WildBranch = end {
-            core.retire_log(counts.taken() - 1);
-            return core.undo_branch(counts.taken());
+            return core.retire_log_to_wild_branch(counts.logged(), first_page);
         }
-        core.retire_log(counts.taken());
+        core.retire_log(counts.logged(), [first_page, last_page]);
         if let End::Before(site) | End::After(site, _) = end {
             core.count_translated(site.instructions.into(), site.not_taken.into());
         }
@@ -90,22 +92,25 @@ impl Translator {
             tables.frame.load(&cpu.state);
             tables.frame.page = cpu.state.rip & !PAGE_MASK;
             tables.frame.quiet = u64::from(!cpu.interrupt_waiting);
-            let site =
-                runtime::run(tables, &mut cpu.state.fpu, self.memory.address(resume as usize));
+            let left_at = runtime::run(tables, &mut cpu.state.fpu, self.address(resume));
             tables.frame.store(&mut cpu.state);
 
-            let next = if site == runtime::NO_SITE {
+            let next = if left_at == runtime::NO_SITE {
                 cpu.state.rip = tables.frame.target;
                 self.after_dispatch(core, blocks)
             } else {
-                let site = self.sites[site as usize];
-                cpu.state.rip = tables.frame.page + site.key.offset() as u64;
-                let (counts, missed) = (tables.frame.counts, tables.frame.target);
-                let cured = site.missed.is_some_and(|usage| {
-                    retries.allow(site.code, counts)
-                        && core.fill_tlb(missed, usage.size.into(), usage.access)
-                });
-                if cured { Ok(site.code) } else { self.at_site(core, blocks, site) }
+                let (site, exit) = self.site(left_at);
+                let (frame, start) = (&tables.frame, exit - u32::from(site.back));
+                cpu.state.rip = frame.page + site.key().offset() as u64;
+                let counts = frame.counts;
+                let missed = site.missed.map(|miss| (frame.host_register(miss.base), miss));
+                let cured =
+                    missed.is_some_and(|(base, Miss { displacement, last, access, .. })| {
+                        let linear = base.wrapping_add_signed(displacement.into());
+                        retries.allow(start, counts)
+                            && core.fill_tlb(linear, usize::from(last) + 1, access)
+                    });
+                if cured { Ok(start) } else { self.at_site(core, blocks, site, exit) }
             };
             match next {
                 Ok(address) => resume = address,
@@ -120,16 +125,14 @@ impl Translator {
         let counts = Counts(frame.counts);
         if !is_canonical(rip) {
             // Only an indirect branch faults itself. Any other leaves it to the fetch.
-            let last = frame.log[counts.taken()];
+            let last = frame.log[counts.logged()];
             let indirect = matches!(
                 last.kind(),
                 Some(BranchKind::IndirectJump | BranchKind::IndirectCall | BranchKind::Return)
             );
-            let wild = counts.taken() != 0 && indirect && frame.log_targets[counts.taken()] == rip;
+            let wild =
+                counts.logged() != 0 && indirect && frame.log_targets[counts.logged()] == rip;
             return Err(if wild { End::WildBranch } else { End::Boundary });
-        }
-        if !counts.has_budget() {
-            return Err(End::Boundary);
         }
         // If the fetch faults, it will again once the session has been accounted for.
         let key = blocks.key(core).map_err(|_| End::Boundary)?;
@@ -137,45 +140,45 @@ impl Translator {
     }
 
     /// Does what `site` is for. Returns where to resume, or how the session ends.
-    fn at_site(&mut self, core: &mut Core, blocks: &mut Blocks, site: Site) -> Result<u32, End> {
-        let frame = &core.cpu.tlb.tables().frame;
-        let (has_budget, target) = (Counts(frame.counts).has_budget(), frame.target);
-
+    fn at_site(
+        &mut self,
+        core: &mut Core,
+        blocks: &mut Blocks,
+        site: Site,
+        exit: u32,
+    ) -> Result<u32, End> {
+        let key = site.key();
         match site.action {
-            Action::Link | Action::LinkFar if !has_budget => Err(End::Boundary),
-            Action::Link => self.link(site, site.key),
-            Action::LinkFar => {
-                let key = blocks.key(core).map_err(|_| End::Boundary)?;
-                let entry = self.link(site, key)?;
-                let number = (site.code - u32::from(site.distance)) as usize;
-                self.memory.patch(number, (-(key.page() as i32)).to_le_bytes());
-                Ok(entry)
+            Action::Stop => Err(End::Boundary),
+            Action::Jump | Action::Call | Action::Far => {
+                let key = match site.action {
+                    Action::Far => blocks.key(core).map_err(|_| End::Boundary)?,
+                    _ => key,
+                };
+                let entry = *self.entries.get(&key).ok_or(End::Boundary)?;
+                Ok(self.link(site, exit, entry, key.page()))
             }
-            Action::LoadVectors if core.offer_vectors(true) => Ok(site.code),
+            Action::LoadVectors if core.offer_vectors(true) => Ok(exit - u32::from(site.back)),
             Action::LoadVectors | Action::InterpretLast => Err(End::Before(site)),
             Action::CheckNextPage => {
                 // A page that is merely missing from the TLB may not have changed.
-                if core.tlb.code_page(target, site.key.privilege()).is_some() {
-                    self.forget(core.tlb.tables(), site.key);
+                let next_page = core.tlb.tables().frame.target;
+                if core.tlb.code_page(next_page, key.privilege()).is_some() {
+                    self.forget(core.tlb.tables(), key);
                 }
                 Err(End::Before(site))
             }
-            Action::Narrow if self.is_full() => Err(End::Before(site)),
+            Action::Narrow if !self.has_room() => Err(End::Before(site)),
             Action::Narrow => {
-                let block = blocks.enter(core, site.key).map_err(|_| End::Before(site))?;
-                let entry = self.build(core, blocks, block, site.position(), false);
-                self.aim(site.code + u32::from(site.distance), entry);
-                Ok(entry.0)
+                let block = blocks.enter(core, key).map_err(|_| End::Before(site))?;
+                let source = Source { core, blocks, is_warm: &|_| false };
+                let entry = self.build(source, block, site.position(), false);
+                Ok(self.link(site, exit, entry, key.page()))
             }
-            Action::Interpret => core.interpret_at_site(blocks, site),
+            Action::Interpret => {
+                core.interpret_at_site(blocks, site).map(|()| exit + u32::from(site.forward))
+            }
         }
-    }
-
-    /// Points the jump of a link's site at the translation of `key`, if there is one by now.
-    fn link(&mut self, site: Site, key: Key) -> Result<u32, End> {
-        let entry = *self.entries.get(&key).ok_or(End::Boundary)?;
-        self.aim(site.code, Entry(entry));
-        Ok(entry)
     }
 }
 
@@ -190,73 +193,19 @@ impl Core<'_> {
         before != [frame.sse, frame.avx]
     }
 
-    fn interpret_at_site(&mut self, blocks: &mut Blocks, site: Site) -> Result<u32, End> {
-        let decoded = blocks.instruction(self, site.key).map_err(|_| End::Before(site))?;
+    fn interpret_at_site(&mut self, blocks: &mut Blocks, site: Site) -> Result<(), End> {
+        let decoded = blocks.instruction(self, site.key()).map_err(|_| End::Before(site))?;
         let outcome = self.attempt(decoded);
         let vectors_loaded = self.tlb.tables().frame.sse != 0;
         let undisturbed = outcome.is_ok()
             && self.slow_step()
-            && self.privilege() == site.key.privilege()
+            && self.privilege() == site.key().privilege()
             && !(decoded.fpu.is_some() && self.offer_vectors(vectors_loaded));
         if !undisturbed {
             return Err(End::After(site, outcome));
         }
         // The translation finds its page from RIP, which may have just left it.
         self.state.rip = self.state.rip.wrapping_sub(decoded.length.into());
-        Ok(site.code + u32::from(site.distance))
-    }
-
-    fn count_translated(&mut self, instructions: u64, not_taken: u64) {
-        self.tally.instructions += instructions;
-        self.tally.translated += instructions;
-        self.tally.branches += not_taken;
-        self.tally.conditional_branches += not_taken;
-    }
-
-    /// Counts the first `length` branches of the log, and records those that can still matter.
-    fn retire_log(&mut self, length: usize) {
-        let cpu = &mut *self.cpu;
-        let (frame, pmu, tally) = (&cpu.tlb.tables().frame, &mut cpu.pmu, &mut cpu.tally);
-        let (log, targets) = (&frame.log[1..=length], &frame.log_targets[1..=length]);
-        tally.branches += length as u64;
-        tally.taken_branches += length as u64;
-        if tally.counts_branches {
-            tally.conditional_branches += log.iter().filter(|b| b.is_conditional()).count() as u64;
-        }
-        if !tally.recording {
-            return;
-        }
-        let ring = tally.ring;
-        // Unless returns take records off again, only the last stackful stays.
-        let mut first = 0;
-        if !pmu.call_stack_mode() && !cpu.tap.is_open() {
-            let recorded = |&n: &usize| log[n].kind().is_some_and(|kind| pmu.records(ring, kind));
-            first = (0..length).rev().filter(recorded).nth(pmu.lbr_depth()).unwrap_or(0);
-        }
-        for (branch, &target) in log[first..].iter().zip(&targets[first..]) {
-            if let Some(kind) = branch.kind() {
-                let (from, to) = (branch.from(), branch.to(target));
-                let branch = Branch { from, to, kind, from_ring: ring, to_ring: ring };
-                pmu.record(&branch);
-                if cpu.tap.fills_with(branch) {
-                    cpu.slice_end = 0;
-                }
-            }
-        }
-    }
-
-    /// Takes back the branch at `index` in the log, and raises the #GP that it should have.
-    fn undo_branch(&mut self, index: usize) -> Outcome {
-        let branch = self.tlb.tables().frame.log[index];
-        let moved = match branch.kind() {
-            Some(BranchKind::Return) => 8,
-            Some(BranchKind::IndirectCall) => -8,
-            _ => 0,
-        };
-        self.state.gpr[RSP] = self.state.gpr[RSP].wrapping_sub_signed(moved);
-        self.state.rip = branch.from();
-        self.tally.instructions -= 1;
-        self.tally.translated -= 1;
-        Err(Fault::GP)
+        Ok(())
     }
 }

@@ -5,8 +5,9 @@ use iced_x86::{Instruction, MemoryOperand, Mnemonic};
 use vpmu::BranchKind;
 
 use super::assembler::{Mem, Reg, Rm, Width};
-use super::builder::Builder;
-use super::frame::{COUNTS, GUEST_RSP, RCX, TEMP_1, TEMP_2, home, slot};
+use super::builder::{Builder, When};
+use super::frame::{GUEST_RSP, RCX, TEMP_1, TEMP_2, home, slot};
+use super::log::Transfer;
 use super::memory::Use;
 use super::select::{condition_bits, integer_use};
 use crate::bits::gpr::{RAX, RBP, RDX, RSP};
@@ -27,10 +28,7 @@ impl Builder<'_> {
     fn source(&mut self, decoded: &Decoded) -> Rm {
         match decoded.operands[0].place {
             Place::Register(number) => home(number),
-            Place::Memory => {
-                let linear = self.linear(decoded);
-                self.look_up(decoded, linear, Use::new(Access::Read, decoded.size())).into()
-            }
+            Place::Memory => self.operand(decoded, Use::new(Access::Read, decoded.size())).into(),
             _ => {
                 self.code().constant(TEMP_1, decoded.immediate);
                 TEMP_1.into()
@@ -43,13 +41,15 @@ impl Builder<'_> {
         self.code().mov(TEMP_1, source);
     }
 
-    /// Pushes whatever `value` leaves in the register that it returns. That and `TEMP_1` survive.
-    fn push_with(&mut self, decoded: &Decoded, value: impl FnOnce(&mut Self) -> Reg) {
-        let top = Mem::at(GUEST_RSP, -8);
-        let host = self.look_up(decoded, top, Use::new(Access::Write, 8));
-        let value = value(self);
+    /// The host's operand for the place of the next push. `TEMP_1` survives.
+    fn above_stack(&mut self, decoded: &Decoded) -> Mem {
+        self.look_up(decoded, Mem::at(GUEST_RSP, -8), Use::new(Access::Write, 8))
+    }
+
+    fn push_register(&mut self, decoded: &Decoded, value: Reg) {
+        let host = self.above_stack(decoded);
         self.code().store(host, value);
-        self.code().lea(GUEST_RSP, top);
+        self.code().lea(GUEST_RSP, Mem::at(GUEST_RSP, -8));
     }
 
     /// Pops into `to` from the stack whose top is in `pointer`.
@@ -67,7 +67,7 @@ impl Builder<'_> {
                 TEMP_1
             }
         };
-        self.push_with(decoded, |_| value);
+        self.push_register(decoded, value);
     }
 
     pub fn pop(&mut self, decoded: &Decoded) -> Option<()> {
@@ -100,7 +100,7 @@ impl Builder<'_> {
             code.mov(RCX, flags);
             code.lea(TEMP_1, Mem::at(TEMP_1, 0).indexed(RCX, 1));
         }
-        self.push_with(decoded, |_| TEMP_1);
+        self.push_register(decoded, TEMP_1);
     }
 
     /// A direct branch's target, counted from the start of the page.
@@ -114,10 +114,10 @@ impl Builder<'_> {
 
     pub fn jump(&mut self, decoded: &Decoded) -> Option<bool> {
         if decoded.operands[0].place == Place::Immediate {
-            self.branch(Some(BranchKind::RelativeJump), self.target(decoded));
+            self.branch(Transfer::Branch(BranchKind::RelativeJump), self.target(decoded));
         } else {
             self.load_source(decoded);
-            self.branch_indirect(Some(BranchKind::IndirectJump));
+            self.branch_indirect(BranchKind::IndirectJump);
         }
         ENDS
     }
@@ -127,17 +127,15 @@ impl Builder<'_> {
         if !direct {
             self.load_source(decoded);
         }
-        self.push_with(decoded, |builder| {
-            builder.load_page_address(RCX, builder.next_offset(decoded));
-            RCX
+        let (host, after) = (self.above_stack(decoded), self.next_offset(decoded));
+        self.load_page_address(RCX, after);
+        self.code().store(host, RCX);
+        let target = self.target(decoded);
+        self.call_and_return(after, |builder| match decoded.immediate {
+            _ if !direct => builder.branch_indirect(BranchKind::IndirectCall),
+            0 => builder.branch(Transfer::EmptyCall, target),
+            _ => builder.branch(Transfer::Branch(BranchKind::RelativeCall), target),
         });
-        self.expect_return(self.next_offset(decoded));
-        if direct {
-            let kind = (decoded.immediate != 0).then_some(BranchKind::RelativeCall);
-            self.branch(kind, self.target(decoded));
-        } else {
-            self.branch_indirect(Some(BranchKind::IndirectCall));
-        }
         ENDS
     }
 
@@ -166,25 +164,24 @@ impl Builder<'_> {
         let signed = decoded.instruction.mnemonic() == Mnemonic::Idiv;
         let (source, width) = (self.source(decoded), width(decoded.size()));
         let (rax, rdx) = (Reg(RAX as u8), Reg(RDX as u8));
-        let site = self.slow_site(decoded);
+        let action = self.slow_action(decoded);
         self.code().mov_sized(width, TEMP_1, source);
         for refused in if signed { &[0, -1][..] } else { &[0] } {
             self.code().lea_sized(width, RCX, Mem::at(TEMP_1, -refused));
-            let unsafe_divisor = self.code().jump_if_rcx_zero();
-            self.exit_by(unsafe_divisor, site);
+            self.leave_when(When::Zero, action);
         }
         let code = self.code();
         if signed {
             // RDX less the sign of RAX.
-            code.sarx(width, RCX, rax, COUNTS);
+            code.constant(RCX, 63);
+            code.sarx(width, RCX, rax, RCX);
             code.not(RCX);
             code.lea_sized(width, RCX, Mem::at(rdx, 1).indexed(RCX, 1));
         } else {
             code.mov_sized(width, RCX, rdx);
         }
-        let wide_dividend = code.jump_unless_rcx_zero();
-        code.divide(width, signed, TEMP_1);
-        self.exit_by(wide_dividend, site);
+        self.leave_when(When::NotZero, action);
+        self.code().divide(width, signed, TEMP_1);
     }
 
     /// BT and its kin on memory, with a register's bit number, which can reach any address.
@@ -228,10 +225,8 @@ impl Builder<'_> {
 
     /// STI casts no shadow here: the translation goes on, and no interrupt is taken within one.
     pub fn enable_interrupts(&mut self, decoded: &Decoded) {
-        let site = self.slow_site(decoded);
         self.code().mov(RCX, slot!(quiet));
-        let waiting = self.code().jump_if_rcx_zero();
-        self.exit_by(waiting, site);
+        self.leave_when(When::Zero, self.slow_action(decoded));
         self.code().store_constant(slot!(interrupt_flag), IF as i32);
     }
 
@@ -243,7 +238,7 @@ impl Builder<'_> {
         };
         self.code().store_constant(slot!(access_flag), flag as i32);
         self.at.instructions += 1;
-        self.go_to_bank(self.next_offset(decoded), bank_of(privilege));
+        self.branch_to_bank(Transfer::Onward, self.next_offset(decoded), bank_of(privilege));
         ENDS
     }
 

@@ -9,9 +9,11 @@ use iced_x86::{
 };
 use vm_memory::{GuestAddress, GuestMemoryMmap};
 
+use super::LONGEST_TRANSLATION;
 use super::builder::{Builder, Position, Scratch};
 use super::frame::{ANCHOR, slot};
-use super::{LARGEST_CODE, LONGEST_TRANSLATION, Translator};
+use super::runtime::{self, Tests};
+use super::store::{LARGEST_CODE, MOST_SITES, Store};
 use crate::code::Key;
 use crate::decode::Decoded;
 use crate::memory::tlb::Tables;
@@ -30,6 +32,7 @@ fn audit(code: &[u8], guest: &Instruction) -> usize {
     let mut factory = InstructionInfoFactory::new();
     // Whether R15 holds what the TLB gave, which is so from its load until it is overwritten.
     let (mut holds_offset, mut accesses) = (false, 0);
+    let mut previous = Instruction::default();
     for host in Decoder::new(64, code, DecoderOptions::NONE) {
         let context = || format!("`{host}`, made from `{guest}`");
         let info = factory.info(&host);
@@ -39,9 +42,23 @@ fn audit(code: &[u8], guest: &Instruction) -> usize {
             | FlowControl::UnconditionalBranch
             | FlowControl::ConditionalBranch => {}
             FlowControl::Call => assert!(host.is_call_near()),
-            FlowControl::IndirectBranch if host.op0_register() == Register::RCX => {}
+            FlowControl::IndirectCall if host.op0_register() == Register::RCX => {}
+            FlowControl::Return => assert_eq!(previous.mnemonic(), Mnemonic::Push),
             _ => assert_eq!(host.memory_base(), Register::RSP),
         }
+        // A short jump into the next instruction finds a way out there, through the frame.
+        if (previous.is_jcx_short() || previous.is_loop())
+            && previous.near_branch_target() < host.next_ip()
+        {
+            let hidden = &code[previous.near_branch_target() as usize..host.next_ip() as usize];
+            let hidden = Decoder::new(64, hidden, DecoderOptions::NONE).decode();
+            assert!(hidden.is_call_near_indirect() || hidden.is_jmp_near_indirect());
+            assert_eq!(
+                (hidden.memory_base(), hidden.memory_index()),
+                (Register::RSP, Register::None)
+            );
+        }
+        previous = host;
         for memory in info.used_memory().iter().filter(|memory| !is_in_tables(memory)) {
             let through_tlb = [memory.base(), memory.index()].contains(&Register::R15);
             let is_flat = matches!(memory.segment(), Register::DS | Register::SS);
@@ -52,7 +69,8 @@ fn audit(code: &[u8], guest: &Instruction) -> usize {
         for written in info.used_registers().iter().filter(|used| !reads.contains(&used.access())) {
             match written.register().full_register() {
                 Register::RSP => {
-                    let balanced = [Mnemonic::Pushfq, Mnemonic::Pop, Mnemonic::Call];
+                    use Mnemonic::{Call, Pop, Push, Pushfq, Ret};
+                    let balanced = [Pushfq, Push, Pop, Call, Ret];
                     assert!(balanced.contains(&host.mnemonic()), "{}", context());
                 }
                 Register::R13 => assert_eq!(host.memory_base(), Register::R13, "{}", context()),
@@ -91,8 +109,9 @@ fn host_code_reaches_memory_only_through_the_tlb_and_its_own_tables() {
     let model = CpuModel::new(PmuModel::default(), 1, 2_000_000, Features::host());
     let memory = GuestMemoryMmap::<()>::from_ranges(&[(GuestAddress(0), 4096)]).unwrap();
     let pmu = vpmu::Vpmu::new(model.pmu());
-    let mut cpu = Cpu::new(Ram::new(memory), Arc::new(model.table().unwrap()), pmu, 0);
-    let Some(mut translator) = Translator::new(&mut cpu) else {
+    let cpu = Cpu::new(Ram::new(memory), Arc::new(model.table().unwrap()), pmu, 0);
+    let Some(mut store) = Store::new(Tests::One).ok().filter(|_| runtime::host_is_suitable())
+    else {
         return eprintln!("skipped: this host cannot run translated code");
     };
     let (mut rng, mut scratch, mut accesses) = (fastrand::Rng::with_seed(0), Scratch::default(), 0);
@@ -101,13 +120,16 @@ fn host_code_reaches_memory_only_through_the_tlb_and_its_own_tables() {
         bytes.resize_with(15, || rng.u8(..));
         let guest = Decoder::new(64, &bytes, DecoderOptions::NONE).decode();
         let key = Key(0).with_offset(rng.usize(..4096 - 30));
+        store.tests = [Tests::Zero, Tests::One][rng.usize(..2)];
+        store.entries.clear();
         let mut builder =
-            Builder::new(&mut translator, &mut scratch, &cpu.host_fpu, Position::start(key));
-        builder.add_block(&[Decoded::new(&guest); 2], true);
-        builder.finish();
-        assert!(scratch.code.code.len() / 2 * usize::from(LONGEST_TRANSLATION) <= LARGEST_CODE);
+            Builder::new(&mut store, &mut scratch, &cpu.host_fpu, Position::start(key));
+        builder.begin();
+        builder.add_run(&[Decoded::new(&guest); 2], true);
+        let times = usize::from(LONGEST_TRANSLATION) / 2;
+        assert!(scratch.code.code.len() * times <= LARGEST_CODE, "{guest}");
+        assert!(scratch.sites.len() * times <= MOST_SITES, "{guest}");
         accesses += audit(&scratch.code.code, &guest);
-        translator.clear(cpu.tlb.tables());
     }
     assert!(accesses > 20_000, "only {accesses} guest accesses were seen");
 }

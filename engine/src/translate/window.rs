@@ -6,10 +6,8 @@
 
 use std::ops::Range;
 
-use iced_x86::{InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
+use iced_x86::{FlowControl, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
 
-use super::assembler::{Mem, Rm};
-use super::frame::home;
 use super::memory::Use;
 use crate::bits::gpr::RSP;
 use crate::bits::seg::FS;
@@ -55,6 +53,8 @@ pub(super) struct Effect {
     /// A register, and the constant that is added to it.
     step: Option<(u8, i64)>,
     access: Option<(u8, Window)>,
+    /// The next instruction may not run.
+    branches: bool,
 }
 
 impl Effect {
@@ -95,7 +95,11 @@ impl Effect {
             }
             _ => None,
         };
-        Self { clobbered, step, access }
+        let flow = instruction.flow_control();
+        if matches!(flow, FlowControl::Call | FlowControl::IndirectCall) {
+            clobbered = u16::MAX;
+        }
+        Self { clobbered, step, access, branches: flow != FlowControl::Next }
     }
 
     /// How far `register` moves, if that is known.
@@ -110,14 +114,11 @@ impl Effect {
 pub(super) struct Windows([Option<Window>; 16]);
 
 impl Windows {
-    /// The guest register whose window holds this access, if any does.
-    pub fn find(&self, linear: Mem, usage: Use) -> Option<u8> {
-        let start = i64::from(linear.displacement);
+    /// Whether the window of a guest register holds the access at `displacement` from it.
+    pub fn holds(&self, register: u8, displacement: i32, usage: Use) -> bool {
+        let start = i64::from(displacement);
         let wanted = Window { range: start..start + i64::from(usage.size), access: usage.access };
-        (0..16).find(|&register| {
-            self.0[usize::from(register)].as_ref().is_some_and(|open| open.covers(&wanted))
-                && matches!(home(register), Rm::Reg(host) if host == linear.base)
-        })
+        self.0[usize::from(register)].as_ref().is_some_and(|open| open.covers(&wanted))
     }
 
     /// Opens a window for the first of `effects`, if a later one would use it too. The caller must
@@ -126,22 +127,22 @@ impl Windows {
         let (register, mut window) = effects.first()?.access.clone()?;
         let slot = &mut self.0[usize::from(register)];
         let is_near = i32::try_from(2 * window.range.start).is_ok();
-        if !is_near
-            || matches!(home(register), Rm::Mem(_))
-            || slot.as_ref().is_some_and(|open| open.covers(&window))
-        {
+        if !is_near || slot.as_ref().is_some_and(|open| open.covers(&window)) {
             return None;
         }
-        let (mut moved, mut users) = (0, 0);
+        let (mut moved, mut users, mut is_certain) = (0, 0, true);
         for effect in effects {
             if let Some((_, access)) = effect.access.as_ref().filter(|(base, _)| *base == register)
                 && let wider = window.joined(&access.moved(moved))
                 && wider.size() <= WIDEST
+                // A look-up for writing sets the page's dirty bit.
+                && (is_certain || wider.access == window.access)
             {
                 (window, users) = (wider, users + 1);
             }
             let Some(step) = effect.step_of(register) else { break };
             moved += step;
+            is_certain &= !effect.branches;
         }
         (users > 1).then(|| (register, slot.insert(window).clone()))
     }

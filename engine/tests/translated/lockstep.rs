@@ -155,11 +155,11 @@ fn run_random_program(pair: &mut Pair, rng: &mut Rng) -> (u64, u64) {
     let (codes, length, warms_up) = (&CODES[rng.usize(..2)], rng.usize(20..300), rng.bool());
     let mut program = Program::random(rng, codes, length);
     pair.0.iter().for_each(|guest| guest.write(CODE_FRAME, program.bytes()));
-    let (mut pmis, mut faults) = (0, 0);
+    let (mut pmis, mut faults, translation) = (0, 0, pair.0[1].cpu.translation);
     for run in 0..5 {
         // What has been interpreted once is translated in longer runs, past branches.
         let warm_up = run == 0 && warms_up;
-        pair.0[1].cpu.translation = if warm_up { Translation::Off } else { Translation::Always };
+        pair.0[1].cpu.translation = if warm_up { Translation::Off } else { translation };
         if let Some((address, value)) = program.change_a_constant(rng) {
             pair.0.iter().for_each(|guest| guest.store_from_sibling(address, value));
         }
@@ -188,7 +188,17 @@ fn the_fuzz_harness_runs_translated_code() {
 
 #[test]
 fn random_programs_count_fault_and_record_alike() {
+    run_random_programs(Translation::Always);
+}
+
+#[test]
+fn so_they_do_with_the_code_for_another_vendors_cpu() {
+    run_random_programs(Translation::AlwaysAsElsewhere);
+}
+
+fn run_random_programs(translation: Translation) {
     let Some(mut pair) = Pair::new() else { return };
+    pair.0[1].cpu.translation = translation;
     let (mut pmis, mut faults) = (0, 0);
     for seed in seeds(400) {
         eprintln!("seed {seed}");
@@ -367,5 +377,61 @@ fn the_kernels_flag_instructions_run_alike() {
     );
     pair.0.iter_mut().for_each(|guest| guest.cpu.state.kernel_gs_base = 0x1234);
     assert_eq!(pair.run_code(&mut Rng::with_seed(0), KERNEL_CS, 0, code).vector, Exception::UD);
+    pair.assert_translated_share(0.3);
+}
+
+#[test]
+fn long_runs_of_untaken_branches_and_calls_count_alike() {
+    let Some(mut pair) = Pair::new() else { return };
+    let code = assemble!(
+        "mov ecx, 100",
+        "2: test ecx, ecx",
+        ".rept 40",
+        "js 4f",
+        ".endr",
+        ".rept 5",
+        "push rcx",
+        "call 3f",
+        "add rax, [rsp]",
+        "pop r14",
+        ".endr",
+        "dec ecx",
+        "jnz 2b",
+        "4: ud2",
+        "3: add [rsp + 8], rax",
+        "ret",
+    );
+    // Once they have been interpreted, the blocks are translated together.
+    let mut rng = Rng::with_seed(0);
+    pair.0[1].cpu.translation = Translation::WhenHot;
+    assert_eq!(pair.run_code(&mut rng, USER_CS, 0, code).vector, Exception::UD);
+    pair.assert_translated_share(0.3);
+}
+
+#[test]
+fn a_write_that_is_branched_round_leaves_its_page_clean() {
+    let Some(mut pair) = Pair::new() else { return };
+    let code = assemble!(
+        "mov ecx, 100",
+        "2: mov rax, [r14]",
+        "cmp ecx, 50",
+        "jbe 3f",
+        "mov [r14 + 8], rax",
+        "3: cmp ecx, 51",
+        "cmove r14, rsi",
+        "dec ecx",
+        "jnz 2b",
+        "ud2",
+    );
+    // The second page is only ever read.
+    for guest in &mut pair.0 {
+        (guest.cpu.state.gpr[14], guest.cpu.state.gpr[gpr::RSI]) = (DATA, DATA + PAGE);
+    }
+    pair.0[1].cpu.translation = Translation::WhenHot;
+    assert_eq!(pair.run_code(&mut Rng::with_seed(0), USER_CS, 0, code).vector, Exception::UD);
+    for guest in &mut pair.0 {
+        let entry = guest.entry(DATA + PAGE, 1);
+        assert_eq!(guest.read_u64(entry) & (pte::A | pte::D), pte::A);
+    }
     pair.assert_translated_share(0.3);
 }

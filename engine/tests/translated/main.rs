@@ -3,6 +3,7 @@
 
 #[path = "../engine/coherence.rs"]
 mod coherence;
+mod eviction;
 #[path = "../engine/exceptions.rs"]
 mod exceptions;
 #[path = "../engine/fpu.rs"]
