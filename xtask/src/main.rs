@@ -56,6 +56,9 @@ enum Task {
         /// How many pairs of runs make up each ratio
         #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
         rounds: u32,
+        /// In `programs` and `callgrind`, run only the jobs whose names contain this
+        #[arg(long, default_value = "", hide_default_value = true)]
+        job: String,
     },
 }
 
@@ -103,12 +106,12 @@ fn perform(task: Task) -> Result<()> {
                 run_ignored(cargo, "installed", "")
             })
         }
-        Task::Bench { filter, rounds } => {
+        Task::Bench { filter, rounds, job } => {
             let mut bench = prepare(Profile::Release)?;
             // The benchmarks only start other programs, so they need no optimising themselves.
             bench.args(["bench", "--profile", "dev", "--package", "perfvisor-tests"]);
             bench.args(["--bench", "compare"]).env("PERFVISOR_BENCH_ROUNDS", rounds.to_string());
-            run(bench.arg("--").args(filter))
+            run(bench.env("PERFVISOR_BENCH_JOB", job).arg("--").args(filter))
         }
     }
 }

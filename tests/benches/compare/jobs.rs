@@ -10,37 +10,52 @@ use perfvisor_tests::{Kernel, Missing, Scratch, Vm, host, tool};
 
 use crate::qemu;
 
-pub struct Job {
+#[derive(Clone, Copy)]
+pub struct Job<'a> {
     pub name: &'static str,
     /// A shell command that writes its result to standard output.
-    pub script: &'static str,
+    pub script: &'a str,
     pub cpus: u32,
+    /// It is recorded with `-a`, and not by task.
+    pub by_cpu: bool,
 }
 
-const fn job(name: &'static str, script: &'static str) -> Job {
-    Job { name, script, cpus: 1 }
+const fn job(name: &'static str, script: &'static str) -> Job<'static> {
+    Job { name, script, cpus: 1, by_cpu: false }
 }
 
 pub const BZIP2: Job = job("bzip2", "/bin/busybox bzip2 -c numbers");
 pub const GCC: Job = job("gcc -O2", "/usr/bin/gcc -O2 -S -o - large.i");
+const EXECS: Job =
+    job("1,000 execs", "n=0; while [ $n -lt 1000 ]; do /bin/busybox true; n=$((n + 1)); done");
 
-pub const JOBS: [Job; 11] = [
+const JOBS: [Job; 12] = [
     BZIP2,
     job("gzip -9", "/bin/busybox gzip -9 < numbers"),
     job("sort -r", "/bin/busybox sort -r numbers"),
     job("sha256sum x10", "for n in 0 1 2 3 4 5 6 7 8 9; do /bin/busybox sha256sum numbers; done"),
     job("awk", "/bin/busybox awk '{ sum += $1 % 7 } END { print sum }' numbers"),
-    job("1,000 execs", "n=0; while [ $n -lt 1000 ]; do /bin/busybox true; n=$((n + 1)); done"),
+    EXECS,
+    // A new task gets its parent's period, and these end before Linux can adjust it to the rate.
+    Job { name: "1,000 execs, -a", by_cpu: true, ..EXECS },
     GCC,
     job("sqlite3", "/usr/bin/sqlite3 < queries.sql"),
     job("python3", "/usr/bin/python3 -I -S words.py"),
     job("xz", "/usr/bin/xz -2 -c numbers"),
-    Job {
-        name: "xz, two threads",
-        script: "/usr/bin/xz -2 -T2 --block-size=1M -c numbers",
-        cpus: 2,
-    },
+    Job { cpus: 2, ..job("xz, two threads", "/usr/bin/xz -2 -T2 --block-size=1M -c numbers") },
 ];
+
+/// The jobs that `--job` asks for.
+pub fn chosen() -> Vec<&'static Job<'static>> {
+    let wanted = std::env::var("PERFVISOR_BENCH_JOB").unwrap_or_default();
+    let jobs: Vec<_> = JOBS.iter().filter(|job| job.name.contains(&wanted)).collect();
+    assert!(
+        !jobs.is_empty(),
+        "no job matches {wanted:?}; there are {:?}",
+        JOBS.map(|job| job.name)
+    );
+    jobs
+}
 
 const QUERIES: &str = "\
 CREATE TABLE t(id INTEGER PRIMARY KEY, bucket INTEGER, name TEXT);
@@ -131,9 +146,11 @@ impl Workshop {
 
     /// A VM that runs the jobs, under `perf record -b` if `recorded`.
     pub fn vm(&self, jobs: &[&Job], cpus: u32, recorded: bool) -> Vm {
-        let perf = |number| match recorded {
+        let perf = |number: usize| match recorded {
             true => {
-                format!("perf record -q -N -b -F {SAMPLE_HZ} -o {} --", self.data(number).display())
+                let (scope, data) =
+                    (if jobs[number].by_cpu { "-a" } else { "" }, self.data(number));
+                format!("perf record -q -N -b -F {SAMPLE_HZ} {scope} -o {} --", data.display())
             }
             false => String::new(),
         };

@@ -5,6 +5,7 @@ mod fleet;
 mod gpu;
 mod jobs;
 mod kvm;
+mod overhead;
 mod paired;
 mod programs;
 mod qemu;

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::fs;
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use perfvisor_tests::{Kernel, Missing, Series, Vm, kvm};
 
@@ -92,6 +92,16 @@ pub fn growth(bench: &mut Bench) -> Result<(), Missing> {
             Spread::of(pairs.iter().map(|[base, tenfold]| tenfold.0.seconds / base.0.seconds));
         let memory = Spread::of(pairs.iter().map(|[base, tenfold]| tenfold.1 / base.1));
         println!("  {:<32} {time}\n  {:<32} {memory}", "ratio of times", "ratio of memory");
+        // The host's own caches are outgrown too.
+        let native = Spread::of((0..bench.rounds()).map(|_| {
+            let [base, tenfold] = [&base, &tenfold].map(|job| {
+                let start = Instant::now();
+                workshop.on_host(&format!("cd input; ({}) > /dev/null", job.script));
+                start.elapsed()
+            });
+            tenfold.div_duration_f64(base)
+        }));
+        println!("  {:<32} {native}", "ratio of times on the host");
         // A tenth is allowed for noise.
         bench.expect("ratio of times", time.median, ..=11.0);
         bench.expect("ratio of memory", memory.median, ..=10.0);
@@ -105,7 +115,7 @@ pub fn memory(bench: &mut Bench) -> Result<(), Missing> {
     // Every cache is full well before the time is up.
     let script =
         "for n in 1 2 3 4; do /usr/bin/timeout 25 /usr/bin/gcc -O2 -S -o $n.s large.i & done; wait";
-    for job in [GCC, Job { name: "four of those", script, cpus: 4 }] {
+    for job in [GCC, Job { name: "four of those", script, cpus: 4, ..GCC }] {
         let what = format!("MiB for {} under perf record -b, {} vCPUs", job.name, job.cpus);
         bench.expect(&what, measure(&workshop, &job).1, ..=MEMORY_LIMIT);
     }
