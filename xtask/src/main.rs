@@ -35,6 +35,8 @@ enum Task {
     KernelMatrix,
     /// Set up, build Linux with bugs in its LBR driver, and see check-kernel find them
     BrokenKernel,
+    /// Set up, then move a Linux guest between a hardware KVM and the engine, in the rig if need be
+    KvmSnapshots,
     /// Set up, then run stress-ng in a guest for ten minutes, under perf record -b
     Stress,
     /// Install cargo-fuzz, then run one fuzz target, or each in turn
@@ -90,6 +92,7 @@ fn perform(task: Task) -> Result<()> {
             cargo.env("PERFVISOR_BROKEN_KERNEL", folder);
             run_ignored(cargo, "check_kernel", "built_kernel")
         }
+        Task::KvmSnapshots => run_ignored(prepare(Profile::Dev)?, "snapshot", ""),
         Task::Stress => run_ignored(prepare(Profile::Release)?, "translator", ""),
         Task::Fuzz { target, seconds } => fuzz::fuzz(target, seconds),
         Task::Deb => {

@@ -32,3 +32,20 @@ pub struct OwnerState {
     pub attributes: Bytes,
     pub is_frozen: bool,
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The snapshot in `tests/fixtures` pins the rest, but has no owner.
+    #[test]
+    fn an_owner_keeps_its_encoding() {
+        let source = |owner| SourceState { is_open: Vec::new(), owner, counts: Bytes::new() };
+        let (events, attributes) = (Bytes::from([2]), Bytes::from([3]));
+        let owner = OwnerState { slot: 1, events, attributes, is_frozen: true };
+        let state = PerfmonState { sources: [source(None), source(Some(owner))] };
+        let owner = b"\xA4\x64slot\x01\x66events\x41\x02\x6Aattributes\x41\x03\x69is_frozen\xF5";
+        let end = [&owner[..], b"\x66counts\x40"].concat();
+        assert!(snapshot::Section::new(&state).body().ends_with(&end));
+    }
+}

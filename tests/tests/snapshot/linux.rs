@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
-use perfvisor_tests::rig::Archive;
+use perfvisor_tests::rig::{self, Archive};
 use perfvisor_tests::{Kernel, Missing, Scratch, Series, host, need, perf, tool};
 
 use crate::support::{Saved, ctl, lbrs, perfvisor, serve, stop};
@@ -68,7 +68,7 @@ fn is_recording_calls(snapshot: PathBuf) -> bool {
 #[test]
 fn perf_records_true_call_chains_across_moves() {
     let (kernel, scratch) = (need!(Kernel::find(Series::V6_12)), Scratch::new());
-    need!(build_initrd(&scratch, 20_000, 500_009));
+    need!(build_initrd(&scratch, 10_000, 1_000_003));
     let boot =
         perfvisor(&scratch, "--accel soft --vpmu lbr --cpus 3 --memory 256M --initrd initrd");
     let boot = boot.args(["--cmdline", CMDLINE, "--kernel"]).arg(kernel.image());
@@ -85,4 +85,30 @@ fn perf_records_true_call_chains_across_moves() {
     assert!(!console.contains("status"), "perf had finished before the last move\n{console}");
     println!("{caught} of 4 snapshots had a call stack in a vCPU's LBRs");
     check_results(&scratch, &(console + &vm.wait().success().stdout()));
+}
+
+#[test]
+#[ignore = "takes minutes in the rig; run it with `cargo xtask kvm-snapshots`"]
+fn perf_records_true_call_chains_from_kvm_to_the_engine_and_back() {
+    let (kernel, scratch) = (need!(Kernel::find(Series::V6_12)), Scratch::new());
+    let turns = if rig::has_hardware_kvm() { 40_000 } else { 2000 };
+    need!(build_initrd(&scratch, turns, 100 * turns + 3));
+    let script = format!(
+        r#"guest="--kernel $KERNEL --initrd initrd --vpmu lbr --cpus 2 --memory 256M"
+        set -- $guest --cmdline '{CMDLINE}'
+        for accel in kvm kvm soft; do
+            : > part; $PERFVISOR --accel $accel --api vm.sock "$@" > part & vm=$!
+            until grep -q 'tick ' part; do kill -0 $vm; sleep 0.02; done
+            $PERFVISOR ctl --api vm.sock pause; $PERFVISOR ctl --api vm.sock snapshot linux
+            kill $vm; wait $vm || true; cat part >> early
+            set -- --restore linux
+        done
+        $PERFVISOR --accel kvm "$@" > late
+        rm linux initrd"#
+    );
+    need!(rig::run_on_hardware_kvm(&scratch, &kernel, &rig::recording("vm", &script)));
+    rig::recorded(scratch.path(), "vm").success();
+    let early = scratch.read("early");
+    assert!(!early.contains("status"), "perf had finished before the last move\n{early}");
+    check_results(&scratch, &(early + &scratch.read("late")));
 }

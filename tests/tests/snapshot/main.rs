@@ -2,6 +2,8 @@
 
 mod control;
 mod files;
+mod format;
 mod linux;
 mod moves;
+mod rdpmc;
 mod support;

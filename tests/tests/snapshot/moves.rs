@@ -100,9 +100,9 @@ fn a_sampled_guest_moves_from_kvm_to_the_engine_and_back() {
 }
 
 #[test]
-fn every_register_and_a_pending_pmi_are_kept_under_each_executor() {
+fn every_register_and_a_pending_pmi_are_kept_from_the_engine() {
     let scratch = Scratch::new();
-    let vm = keeper(&scratch, "--cpus 2");
+    let vm = keeper(&scratch, "--cpus 2 --entropy --device sampler,basic=off");
     ctl(&scratch, "snapshot keeper.snap").success();
     stop(vm);
     for host in ["--accel soft", "--accel stand-in", "--threads 1"] {
@@ -112,4 +112,15 @@ fn every_register_and_a_pending_pmi_are_kept_under_each_executor() {
     let saved = Saved::read(scratch.join("keeper.snap"));
     saved.with("apic/nmi_pending", false).write(scratch.join("forgetful"));
     perfvisor(&scratch, "--restore forgetful").stdin("!").run().stdout_has("lost the PMI");
+}
+
+#[test]
+fn every_register_and_a_pending_pmi_are_kept_from_kvm() {
+    need!(kvm());
+    let scratch = Scratch::new();
+    let vm = keeper(&scratch, "--accel kvm");
+    ctl(&scratch, "snapshot keeper.snap").success();
+    stop(vm);
+    assert_kept(&scratch, "keeper.snap --accel kvm");
+    assert_kept(&scratch, "keeper.snap --accel soft");
 }

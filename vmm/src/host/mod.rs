@@ -2,6 +2,7 @@
 
 pub mod atomic_file;
 pub mod console;
+pub mod page_map;
 pub mod seccomp;
 pub mod signals;
 pub mod terminal;

@@ -9,10 +9,11 @@ use snapshot::{MAX_RAM_RUN, Section, State, Writer};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
 use super::{Board, Still};
+use crate::host::page_map::PageMap;
 
 const PAGE_SIZE: usize = 4096;
-/// How much RAM is searched at a time. It fits in a core's cache, and divides any size of RAM.
-const SEARCH_STEP: usize = 128 << 10;
+/// How much RAM is searched at a time. It divides any size of RAM.
+const SEARCH_STEP: usize = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct ClockState {
@@ -60,7 +61,8 @@ impl Snapshot {
     }
 
     pub fn write(self, out: impl Write) -> io::Result<()> {
-        let mut writer = Writer::new(BufWriter::with_capacity(SEARCH_STEP, out), &self.sections)?;
+        let mut writer =
+            Writer::new(BufWriter::with_capacity(16 * PAGE_SIZE, out), &self.sections)?;
         let mut buffer = vec![0; MAX_RAM_RUN];
         for &(address, length) in &self.runs {
             read(&self.still.board().ram, address, &mut buffer[..length]);
@@ -88,13 +90,19 @@ fn save_devices(board: &Board, sections: &mut Vec<Section>) -> Result<()> {
     Ok(())
 }
 
-/// Reading a page that the guest never touched commits no memory: the host shows its zero page.
+/// Where the host cannot say what is untouched, all is read. That takes time, but commits no memory.
 fn find_runs(ram: &GuestRam) -> Vec<(u64, usize)> {
     static ZEROS: [u8; PAGE_SIZE] = [0; _];
     let (mut runs, mut buffer) = (Vec::<(u64, usize)>::new(), vec![0; SEARCH_STEP]);
-    let steps = ram
-        .iter()
-        .flat_map(|region| (region.start_addr().0..=region.last_addr().0).step_by(SEARCH_STEP));
+    let map = &PageMap::open();
+    let steps = ram.iter().flat_map(|region| {
+        let is_untouched = move |offset: &usize| {
+            let host = region.as_ptr().addr() + offset;
+            map.as_ref().is_some_and(|map| map.is_untouched(host, SEARCH_STEP))
+        };
+        let offsets = (0..region.len() as usize).step_by(SEARCH_STEP);
+        offsets.filter(move |at| !is_untouched(at)).map(|at| region.start_addr().0 + at as u64)
+    });
     for step in steps {
         read(ram, step, &mut buffer);
         let pages = (step..).step_by(PAGE_SIZE).zip(buffer.chunks(PAGE_SIZE));
@@ -114,4 +122,22 @@ fn find_runs(ram: &GuestRam) -> Vec<(u64, usize)> {
 
 fn read(ram: &GuestRam, address: u64, bytes: &mut [u8]) {
     ram.read_slice(bytes, GuestAddress(address)).expect("the range is within a region of RAM");
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn runs_cover_exactly_the_pages_that_are_not_zeros() {
+        const HIGH: u64 = 1 << 32;
+        let ranges = [(GuestAddress(0), 3 << 20), (GuestAddress(HIGH), 64 << 20)];
+        let ram = devices::allocate_ram(&ranges).unwrap();
+        let write = |address, bytes: &[u8]| ram.write_slice(bytes, GuestAddress(address)).unwrap();
+        write(0x1FFF, &vec![1; MAX_RAM_RUN + 1]);
+        write(HIGH, &[0; 100]);
+        write(HIGH + (64 << 20) - 1, &[1]);
+        let last = (HIGH + (64 << 20) - 0x1000, PAGE_SIZE);
+        assert_eq!(find_runs(&ram), [(0x1000, MAX_RAM_RUN), (0x10_1000, PAGE_SIZE), last]);
+    }
 }

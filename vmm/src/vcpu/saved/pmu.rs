@@ -79,6 +79,8 @@ mod tests {
         for model in ["off", "counters", "lbr,depth=16,xsave=off", "lbr,model=sapphirerapids"] {
             let model: PmuModel = model.parse().unwrap();
             let mut pmu = Vpmu::new(&model);
+            // Until this is first written, `Vpmu` has not decoded it, which no guest can tell.
+            let _ = pmu.write_msr(msr::IA32_FIXED_CTR_CTRL, 0);
             let ranges: Vec<_> = pmu.msr_ranges().collect();
             for _ in 0..3000 {
                 let values = [rng.u64(..) >> rng.u32(..64), 1 << rng.u32(..64), EDGES_OF_BRANCHES];
