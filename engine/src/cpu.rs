@@ -11,7 +11,7 @@ use crate::code::CodeCache;
 use crate::counting::Tally;
 use crate::memory::tlb::Tlb;
 use crate::memory::watch::Watcher;
-use crate::{BranchTap, CpuState, Exception, Handover, Platform, Ram, Translation, fpu};
+use crate::{BranchTap, CpuState, Exception, Handover, Platform, Ram, Stops, Translation, fpu};
 
 /// One vCPU. Its state rests here under either executor; [`run`](Self::run) executes it.
 pub struct Cpu {
@@ -27,6 +27,8 @@ pub struct Cpu {
     pub translation: Translation,
     /// The host's own record of branches.
     pub tap: BranchTap,
+    /// Where the host's debugger wants it to stop.
+    pub stops: Stops,
     pub(crate) cpuid: Arc<CpuidTable>,
     pub(crate) apic_id: u32,
     pub(crate) ram: Arc<Ram>,
@@ -62,6 +64,7 @@ impl Cpu {
             translation: Translation::default(),
             handover: Handover::default(),
             tap: BranchTap::default(),
+            stops: Stops::default(),
             host_fpu: fpu::Host::new(&cpuid),
             cpuid,
             apic_id,

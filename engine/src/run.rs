@@ -22,7 +22,7 @@ const UNRETIRED_COST: u64 = 64;
 pub enum Exit {
     /// The instruction budget is used up.
     Budget,
-    /// The platform asked for the vCPU back, or the caller's condition holds.
+    /// The platform asked for the vCPU back, the caller's condition holds, or a stop was hit.
     Stopped,
     /// The core is halted and nothing that would wake it is pending.
     Halted,
@@ -118,12 +118,18 @@ impl Core<'_> {
 
     /// Delivers what is due at this instruction boundary, in the architecture's order.
     fn deliver_events(&mut self) -> Result<(), Exit> {
+        if self.stops.hit().is_some() {
+            return Err(Exit::Stopped);
+        }
         if let Some(exception) = self.pending_exception.take() {
             self.deliver_event(Event::Exception(exception))?;
         }
         let pending = self.platform.poll();
         if pending.stop {
             return Err(Exit::Stopped);
+        }
+        if self.stops.holds_interrupts(&self.state) {
+            return Ok(());
         }
         let nmi = pending.nmi && !self.state.nmi_blocked;
         self.interrupt_waiting = pending.interrupt || nmi;
@@ -172,7 +178,9 @@ impl Core<'_> {
         self.slow_steps = 0;
         self.slice_end = start.saturating_add(self.begin_counting().min(longest));
 
-        let outcome = if self.state.flag(rflags::TF) || self.state.dr7 & dr7::ENABLES != 0 {
+        let outcome = if self.stops.is_armed() {
+            self.run_to_stop(&mut code.blocks)
+        } else if self.state.flag(rflags::TF) || self.state.dr7 & dr7::ENABLES != 0 {
             self.run_debugged(&mut code.blocks)
         } else {
             // With no breakpoint to suppress, RF would only be cleared one instruction later.

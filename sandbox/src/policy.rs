@@ -260,6 +260,8 @@ fn server() -> Vec<Rule> {
     [any(&[accept4, shutdown]), ioctls(&[libc::FIONBIO])].concat()
 }
 
+/// Finding a client in the table of TCP sockets, and answering it promptly.
 fn debugger() -> Vec<Rule> {
-    vec![Rule::new(setsockopt).with(1, libc::IPPROTO_TCP).with(2, libc::TCP_NODELAY)]
+    let no_delay = Rule::new(setsockopt).with(1, libc::IPPROTO_TCP).with(2, libc::TCP_NODELAY);
+    [vec![no_delay], any(&[getsockname, lseek])].concat()
 }

@@ -10,6 +10,7 @@ use clap::{Args, ValueEnum};
 use cpuid::{CpuModel, CpuidTable, MAX_VCPUS, ModelError, Override, ParsePmuModelError, PmuModel};
 
 use crate::fleet::FleetOptions;
+use crate::gdb::GdbOptions;
 use crate::handover::Mode;
 use crate::peripherals::PeripheralOptions;
 use crate::profilers::options::{self, DeviceConfig};
@@ -67,6 +68,9 @@ pub struct MachineConfig {
 
     #[command(flatten)]
     pub fleet: FleetOptions,
+
+    #[command(flatten)]
+    pub gdb: GdbOptions,
 }
 
 impl MachineConfig {

@@ -30,33 +30,32 @@ pub enum Ending {
 }
 
 impl Ending {
+    /// The exit status, as a shell shows it.
+    pub fn status(&self) -> u8 {
+        const KILLED_BY_SIGNAL: u8 = 128;
+        match *self {
+            Self::PowerOff | Self::Reset => 0,
+            Self::Status(status) => status,
+            Self::Timeout(_) => TIMEOUT,
+            Self::Signal(signal) => KILLED_BY_SIGNAL + signal as u8,
+            Self::Panic | Self::Failure(_) => FAILURE,
+        }
+    }
+
     /// Says what the user needs to know, and yields the exit status.
     pub fn conclude(self) -> ExitCode {
-        let status = match self {
-            Self::PowerOff => {
-                log::info!("the guest powered off");
-                0
-            }
-            Self::Reset => {
-                log::info!("the guest reset the machine");
-                0
-            }
-            Self::Status(status) => status,
-            Self::Panic => {
-                diagnostics::report("the guest's kernel panicked; its console says why");
-                FAILURE
-            }
+        match &self {
+            Self::PowerOff => log::info!("the guest powered off"),
+            Self::Reset => log::info!("the guest reset the machine"),
+            Self::Status(_) => {}
+            Self::Panic => diagnostics::report("the guest's kernel panicked; its console says why"),
             Self::Timeout(limit) => {
                 let seconds = limit.as_secs_f64();
                 diagnostics::report(format_args!("timed out after {seconds} s (--timeout)"));
-                TIMEOUT
             }
-            Self::Signal(signal) => crate::host::signals::die_of(signal),
-            Self::Failure(error) => {
-                diagnostics::report(format_args!("{error:#}"));
-                FAILURE
-            }
-        };
-        ExitCode::from(status)
+            Self::Signal(signal) => crate::host::signals::die_of(*signal),
+            Self::Failure(error) => diagnostics::report(format_args!("{error:#}")),
+        }
+        ExitCode::from(self.status())
     }
 }

@@ -14,6 +14,7 @@ const PACKAGES: &[&str] = &[
     "busybox-static",
     "cpuid",
     "gcc",
+    "gdb",
     "glslang-tools",
     "groff-base",
     "libc6-dev",

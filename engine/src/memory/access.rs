@@ -202,7 +202,8 @@ impl Core<'_> {
         if let Some(host) = self.tlb.data(linear, 1, access, by) {
             return Some(host);
         }
-        if self.state.dr7 & dr7::ENABLES != 0 {
+        if self.state.dr7 & dr7::ENABLES != 0 || self.stops.watches(linear & !PAGE_MASK, PAGE_SIZE)
+        {
             return None;
         }
         let cr2 = self.state.cr2;
@@ -241,6 +242,7 @@ impl Core<'_> {
         if self.state.dr7 & dr7::ENABLES != 0 {
             self.watchpoint_hits |= self.watchpoints_on(linear, length as u64, access);
         }
+        self.check_watchpoints(linear, length as u64, access);
         Ok([Some(first), second])
     }
 
@@ -255,6 +257,7 @@ impl Core<'_> {
         let physical = translation.physical;
         let host = self.ram.host(physical);
         if let Some(host) = host
+            && !self.stops.watches(linear & !PAGE_MASK, PAGE_SIZE)
             && (self.state.dr7 & dr7::ENABLES == 0
                 || self.watchpoints_on(linear & !PAGE_MASK, PAGE_SIZE, Access::Write) == 0)
         {

@@ -107,6 +107,13 @@ impl Cpu {
         Some(RdpmcTrap { ram: self.ram.clone(), physical })
     }
 
+    /// The guest's own byte at `linear`, if a HLT is planted there.
+    pub fn displaced_byte(&self, linear: u64) -> Option<u8> {
+        let (physical, sites) = (self.translate(linear)?, lock(&self.ram.sites.0));
+        let site = sites.iter().find(|site| site.physical == physical && site.holders != 0);
+        site.map(|site| site.displaced)
+    }
+
     /// If the HLT that has just run natively was a planted one, goes back to it for the engine,
     /// and returns the ring in which the #GP was raised.
     pub fn rewind_to_trap(&mut self) -> Option<Ring> {

@@ -3,6 +3,7 @@
 mod bad_input;
 mod bare_metal;
 mod console;
+mod gdb;
 mod linux;
 mod sandbox;
 mod support;

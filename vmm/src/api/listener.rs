@@ -24,7 +24,7 @@ const MOST_CONNECTIONS: usize = 32;
 /// The wait after `accept` has failed, as it does while the process is out of descriptors.
 const BACK_OFF: Duration = Duration::from_millis(100);
 
-/// The value of `--api`.
+/// The value of `--api` or `--gdb`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Endpoint {
     Tcp(SocketAddr),
@@ -58,7 +58,8 @@ impl fmt::Display for Endpoint {
     }
 }
 
-enum Socket {
+/// A socket that listens.
+pub enum Socket {
     Tcp(TcpListener),
     Unix(UnixListener),
 }
@@ -73,6 +74,12 @@ pub struct Listener {
 /// Removes the Unix socket, if there is one, when it is dropped.
 pub struct Server(Option<PathBuf>);
 
+impl Server {
+    pub fn has_file(&self) -> bool {
+        self.0.is_some()
+    }
+}
+
 impl Drop for Server {
     fn drop(&mut self) {
         self.0.iter().for_each(|path| drop(fs::remove_file(path)));
@@ -82,7 +89,7 @@ impl Drop for Server {
 impl Listener {
     pub fn bind(endpoint: &Endpoint, token_file: Option<&Path>) -> Result<Self> {
         let token = token_file.map(Token::read).transpose()?.map(Gate::Token);
-        match endpoint {
+        let gate = match endpoint {
             Endpoint::Tcp(address) => {
                 ensure!(
                     token.is_some() || address.ip().to_canonical().is_loopback(),
@@ -90,36 +97,22 @@ impl Listener {
                      --api-token-file, or use 127.0.0.1",
                     address.ip()
                 );
-                let socket = TcpListener::bind(address).with_context(|| {
-                    format!("cannot listen on {address}; give --api another port, or 0 for any")
-                })?;
-                if address.port() == 0 {
-                    diagnostics::report(format_args!(
-                        "the API is at http://{}",
-                        socket.local_addr()?
-                    ));
-                }
-                let gate = token.unwrap_or(Gate::Loopback);
-                Ok(Self { socket: Socket::Tcp(socket), gate, server: Server(None) })
+                token.unwrap_or(Gate::Loopback)
             }
-            Endpoint::Unix(path) => {
-                let socket = bind_private(path).with_context(|| {
-                    format!(
-                        "cannot listen on {path:?}; give --api a free path in a writable folder"
-                    )
-                })?;
-                let (gate, server) = (token.unwrap_or(Gate::Owner), Server(Some(path.clone())));
-                Ok(Self { socket: Socket::Unix(socket), gate, server })
-            }
+            Endpoint::Unix(_) => token.unwrap_or(Gate::Owner),
+        };
+        let (socket, server) = Socket::bind(endpoint, "--api")?;
+        if let (Endpoint::Tcp(asked), Some(taken)) = (endpoint, socket.address())
+            && asked.port() == 0
+        {
+            diagnostics::report(format_args!("the API is at http://{taken}"));
         }
+        Ok(Self { socket, gate, server })
     }
 
     /// The TCP address, with the port that was really taken.
     pub fn address(&self) -> Option<SocketAddr> {
-        match &self.socket {
-            Socket::Tcp(socket) => socket.local_addr().ok(),
-            Socket::Unix(_) => None,
-        }
+        self.socket.address()
     }
 
     /// Serves for the rest of the process's life.
@@ -156,7 +149,35 @@ impl Listener {
 }
 
 impl Socket {
-    fn accept(&self) -> io::Result<OwnedFd> {
+    /// Listens at `endpoint`, the value of `option`.
+    pub fn bind(endpoint: &Endpoint, option: &str) -> Result<(Self, Server)> {
+        match endpoint {
+            Endpoint::Tcp(address) => {
+                let socket = TcpListener::bind(address).with_context(|| {
+                    format!("cannot listen on {address}; give {option} another port, or 0 for any")
+                })?;
+                Ok((Self::Tcp(socket), Server(None)))
+            }
+            Endpoint::Unix(path) => {
+                let socket = bind_private(path).with_context(|| {
+                    format!(
+                        "cannot listen on {path:?}; give {option} a free path in a writable folder"
+                    )
+                })?;
+                Ok((Self::Unix(socket), Server(Some(path.clone()))))
+            }
+        }
+    }
+
+    /// The TCP address, with the port that was really taken.
+    pub fn address(&self) -> Option<SocketAddr> {
+        match self {
+            Self::Tcp(socket) => socket.local_addr().ok(),
+            Self::Unix(_) => None,
+        }
+    }
+
+    pub fn accept(&self) -> io::Result<OwnedFd> {
         match self {
             Self::Tcp(socket) => socket.accept().map(|(stream, _)| stream.into()),
             Self::Unix(socket) => socket.accept().map(|(stream, _)| stream.into()),

@@ -15,7 +15,7 @@ pub use ureq_proto::http::StatusCode;
 use ureq_proto::http::{Method, header};
 
 pub use self::http::{Request, Response};
-pub use self::listener::{Endpoint, Listener, Server};
+pub use self::listener::{Endpoint, Listener, Server, Socket};
 pub use self::quota::{Permit, Quota};
 use self::token::Token;
 

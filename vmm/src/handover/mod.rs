@@ -328,6 +328,7 @@ fn view(cpu: &Cpu) -> View<'_> {
         halted: cpu.state.halted,
         nmi_blocked: cpu.state.nmi_blocked,
         has_breakpoints: cpu.state.dr7 & dr7::ENABLES != 0,
+        has_stops: cpu.stops.is_armed(),
         instructions: cpu.instructions(),
         pmu_accesses: cpu.handover.pmu_accesses,
     }

@@ -48,6 +48,8 @@ pub struct View<'a> {
     pub nmi_blocked: bool,
     /// Whether DR7 enables a breakpoint or a watchpoint.
     pub has_breakpoints: bool,
+    /// Whether the host's debugger has set any, or is stepping.
+    pub has_stops: bool,
     /// A running total of the instructions that the engine has retired.
     pub instructions: u64,
     /// A running total of its PMU MSR accesses and RDPMCs.
@@ -182,6 +184,7 @@ impl Policy {
         }
         if self.needs_every_instruction(view.pmu)
             || self.prefers_engine(view.ring)
+            || view.has_stops
             || view.has_breakpoints && self.settings.misses_breakpoints
         {
             return Next::Engine(LONG_WHILE);

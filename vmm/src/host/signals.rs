@@ -46,11 +46,9 @@ impl AsRawFd for Signals {
 
 /// Ends the process by `signal`, so that a shell breaks out of the loop or script that ran it.
 ///
-/// If that fails, returns the status that the shell would have shown.
-pub fn die_of(signal: i32) -> u8 {
-    const KILLED_BY_SIGNAL: u8 = 128;
+/// It returns only if that fails.
+pub fn die_of(signal: i32) {
     let _ = low_level::emulate_default_handler(signal);
-    KILLED_BY_SIGNAL + signal as u8
 }
 
 #[allow(unsafe_code, reason = "no crate that we use reads a signal's disposition")]

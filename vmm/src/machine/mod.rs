@@ -46,6 +46,7 @@ use crate::boot::{self, Boot, Guest, Kernel};
 use crate::config::{MachineConfig, MemorySize};
 use crate::ending::Ending;
 use crate::fleet::Fleet;
+use crate::gdb::Debugger;
 use crate::host::console::Spool;
 use crate::host::terminal::Keyboard;
 use crate::stats::StatsOutput;
@@ -76,6 +77,7 @@ pub struct Machine {
     /// Each vCPU's probes.
     probes: Vec<Vec<Box<dyn Probe>>>,
     fleet: Option<Fleet>,
+    debugger: Option<Debugger>,
 }
 
 /// How the vCPUs begin.
@@ -181,10 +183,12 @@ impl Machine {
             signal_handler: None,
             probes: (0..config.cpus).map(|_| Vec::new()).collect(),
             fleet: None,
+            debugger: None,
         };
         machine.fleet = Fleet::attach(&mut machine, &config.fleet, kernel)?;
         crate::profilers::plug_in(&mut machine, &config.devices)?;
         crate::peripherals::plug_in(&mut machine, &config.peripherals)?;
+        machine.debugger = Debugger::attach(&machine, &config.gdb)?;
         Ok(machine)
     }
 
@@ -263,8 +267,11 @@ impl Machine {
     /// Runs the guest to its end. By then the console has been written out and the terminal restored.
     pub fn run(mut self, console: Console) -> Result<Ending> {
         let fleet = self.fleet.take();
-        let role = if fleet.is_some() { Role::MainWithFiles } else { Role::Main };
+        let debugger = self.debugger.take();
+        let has_files = fleet.is_some() || debugger.as_ref().is_some_and(Debugger::has_file);
+        let role = if has_files { Role::MainWithFiles } else { Role::Main };
         let ending = self.run_guest(console, role);
+        debugger.into_iter().for_each(|debugger| debugger.finish(&ending));
         match (fleet.map_or(Ok(()), Fleet::finish), &ending) {
             (Ok(()), _) => ending,
             (Err(error), Err(_) | Ok(Ending::Signal(_) | Ending::Failure(_) | Ending::Panic)) => {

@@ -1,6 +1,7 @@
 //! A vCPU's life: waiting for a start-up IPI, running in an executor, and sleeping in HLT.
 
 mod alarm;
+mod debug;
 mod doorbell;
 pub mod msr;
 mod platform;
@@ -21,6 +22,7 @@ use engine::bits::{gpr, rflags};
 use engine::{Cpu, CpuState, Exit, Platform, RdpmcTrap};
 use sandbox::Role;
 
+pub use debug::OnStop;
 pub use doorbell::Doorbell;
 pub use msr::Msrs;
 pub use platform::VcpuPlatform;
@@ -46,6 +48,7 @@ pub struct Vcpu {
     /// The executor's trap at the last pause, and the guest's time at which to let it go.
     rdpmc_trap: Option<RdpmcTrap>,
     trap_until: u64,
+    debugging: debug::Debugging,
 }
 
 impl Vcpu {
@@ -71,6 +74,7 @@ impl Vcpu {
             stats: Stats::default(),
             rdpmc_trap: None,
             trap_until: 0,
+            debugging: Default::default(),
         }
     }
 
@@ -109,9 +113,11 @@ impl Vcpu {
 
     /// Runs the guest until the executor gives the vCPU back.
     fn run_once(&mut self, executor: &mut dyn Executor) -> Result<()> {
+        self.check_failure()?;
         self.drop_old_trap();
         let exit = self.probes.run(executor, &mut self.cpu, &mut self.platform, &mut self.stats)?;
-        self.handle_exit(exit)
+        let outcome = self.handle_exit(exit);
+        self.tell_debugger(outcome)
     }
 
     fn finish(mut self) -> Stats {
@@ -154,7 +160,7 @@ impl Vcpu {
 
     /// Whether the core has work. One that is halted has, if the executor has an event to deliver.
     fn can_run(&mut self) -> bool {
-        if self.awaits_startup {
+        if self.awaits_startup || self.is_frozen() {
             return false;
         }
         let (pending, state) = (self.platform.poll(), &self.cpu.state);
@@ -162,6 +168,7 @@ impl Vcpu {
             || pending.stop
             || pending.nmi && !state.nmi_blocked
             || pending.interrupt && state.rflags & rflags::IF != 0
+            || self.failure().is_some()
             || self.cpu.pending_exception.is_some()
     }
 
@@ -181,7 +188,7 @@ impl Vcpu {
                 "the engine does not model {feature}, which vCPU {index} needs for the instruction \
                  at {instruction}"
             ),
-            Exit::TripleFault => return Err(triple_fault(index, &self.cpu.state)),
+            Exit::TripleFault => return Err(triple_fault(index, &self.cpu)),
         }
         Ok(())
     }
@@ -201,14 +208,16 @@ fn spawn_thread(
         .context("cannot start the vCPUs' threads; lower --cpus or --threads")
 }
 
-fn triple_fault(index: usize, state: &CpuState) -> anyhow::Error {
+fn triple_fault(index: usize, cpu: &Cpu) -> anyhow::Error {
+    let state = &cpu.state;
     anyhow!(
         "triple fault on vCPU {index} at {:#x} ({}-bit code, ring {}, RSP {:#x}, CR2 {:#x}): the \
-         guest could not handle an exception",
+         guest could not handle an exception{}",
         state.linear_rip(),
         state.bitness(),
         state.cpl(),
         state.gpr[gpr::RSP],
         state.cr2,
+        crate::lbr_report::before_crash(&cpu.pmu),
     )
 }

@@ -70,6 +70,7 @@ impl Guest {
             halted,
             nmi_blocked,
             has_breakpoints: false,
+            has_stops: false,
             instructions,
             pmu_accesses,
         };
