@@ -40,4 +40,8 @@ pub mod fuzz {
     pub use crate::sampler::tests::fuzz as sampler;
     pub use crate::serial::tests::fuzz as serial;
     pub use crate::virtio::fs::tests::random::fuzz as file_system;
+    pub use crate::virtio::tests::random::{
+        fuzz_block as block, fuzz_console as console, fuzz_entropy as entropy, fuzz_net as net,
+        fuzz_transport as virtio_transport,
+    };
 }

@@ -1,4 +1,4 @@
-//! The GPU's commands, its profilers and its code objects.
+//! The GPU's commands, its profilers, its code objects and its saved state.
 
 #![no_main]
 #![allow(unused, reason = "the harnesses lie among tests")]
@@ -7,13 +7,22 @@ extern crate gpu_device as perfvisor_gpu_device;
 
 #[path = "../../gpu/device/tests/device/random.rs"]
 mod random;
+#[path = "../../gpu/device/tests/device/snapshots.rs"]
+mod snapshots;
 #[path = "../../gpu/device/tests/device/support.rs"]
 mod support;
 
 use perfvisor_fuzz::{one_of, random_seeds, target};
 
 fn fuzz(input: &[u8]) {
-    one_of(input, &[|it| _ = random::fuzz_commands(it), |it| _ = random::fuzz_code_object(it)]);
+    one_of(
+        input,
+        &[
+            |it| _ = random::fuzz_commands(it),
+            |it| _ = random::fuzz_code_object(it),
+            |it| _ = snapshots::fuzz(it),
+        ],
+    );
 }
 
 target!(random_seeds(2048), fuzz);

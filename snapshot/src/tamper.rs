@@ -8,11 +8,54 @@ impl Section {
     /// Copies of this section, each with one value changed. Every value has its turn.
     pub fn tampered(&self) -> impl Iterator<Item = Self> {
         let state = ciborium::from_reader(self.body()).expect("the section is CBOR");
-        variants(&state).into_iter().map(|state| {
-            let mut body = Vec::new();
-            ciborium::into_writer(&state, &mut body).expect("a value is plain data");
-            Self { body, ..*self }
-        })
+        variants(&state).into_iter().map(|state| self.with_state(&state))
+    }
+
+    /// A copy with one value changed, where `random` decides which and how.
+    pub fn mutated(&self, mut random: impl FnMut() -> u64) -> Self {
+        let Ok(mut state) = ciborium::from_reader(self.body()) else { return self.clone() };
+        mutate(&mut state, &mut random);
+        self.with_state(&state)
+    }
+
+    fn with_state(&self, state: &Value) -> Self {
+        let mut body = Vec::new();
+        ciborium::into_writer(state, &mut body).expect("a value is plain data");
+        Self { body, ..*self }
+    }
+}
+
+fn mutate(value: &mut Value, random: &mut impl FnMut() -> u64) {
+    let [kind, rest @ ..] = random().to_le_bytes();
+    let index = usize::from(u16::from_le_bytes([rest[0], rest[1]]));
+    match value {
+        Value::Map(fields) if !fields.is_empty() => {
+            let index = index % fields.len();
+            mutate(&mut fields[index].1, random);
+        }
+        Value::Array(items) if !items.is_empty() => {
+            let index = index % items.len();
+            match kind {
+                ..16 => drop(items.remove(index)),
+                16..32 => items.push(items[index].clone()),
+                _ => mutate(&mut items[index], random),
+            }
+        }
+        Value::Bytes(bytes) if !bytes.is_empty() && kind >= 16 => {
+            let index = index % bytes.len();
+            bytes[index] = rest[2];
+        }
+        Value::Text(text) if kind >= 16 => {
+            text.insert(text.floor_char_boundary(index % (text.len() + 1)), rest[2].into());
+        }
+        Value::Integer(number) if kind >= 128 => {
+            *number = (i128::from(*number) as u64 ^ 1 << (index % 64)).into();
+        }
+        Value::Integer(number) if kind >= 64 => *number = (random() >> (index % 64)).into(),
+        _ => {
+            let mut all = variants(value);
+            *value = all.swap_remove(index % all.len());
+        }
     }
 }
 

@@ -43,6 +43,7 @@ use crate::ending::Ending;
 #[cfg(feature = "fuzzing")]
 pub mod fuzz {
     pub use crate::boot::tests::{fuzz as kernel, images as kernel_seeds};
+    pub use crate::machine::tests::fuzz as snapshot;
     pub use crate::vcpu::msr::tests::fuzz as plain_msrs;
 }
 

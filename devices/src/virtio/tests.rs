@@ -2,6 +2,7 @@
 
 mod block;
 mod net;
+pub mod random;
 mod snapshots;
 
 use std::io::{Read, Write};
@@ -279,26 +280,5 @@ fn a_bad_ring_stops_the_device() {
         driver.set(common::QUEUE_ENABLE, 1);
         driver.set(common::DEVICE_STATUS, DRIVER_OK);
         assert_ne!(driver.get(common::DEVICE_STATUS) & NEEDS_RESET, 0, "{register:#x} = {value}");
-    }
-}
-
-#[test]
-fn random_registers_and_rings_leave_a_device_that_a_reset_mends() {
-    let (mut driver, _root) = file_system();
-    let mut rng = fastrand::Rng::with_seed(1);
-    for _ in 0..200 {
-        let mut small = || rng.u16(..) >> rng.u32(..16) >> 8;
-        let noise: Vec<u16> = (0..4 * PAGE_SIZE).map(|_| small()).collect();
-        driver.ram.write_slice(noise.as_bytes(), GuestAddress(0)).unwrap();
-        driver.notify();
-        for _ in 0..50 {
-            let mut data = vec![0; rng.usize(..=16)];
-            rng.fill(&mut data);
-            let offset = rng.u64(..8) * PAGE_SIZE + rng.u64(..0x40);
-            lock(&driver.transport).write_bar(0, offset, &data);
-            lock(&driver.transport).read_bar(0, offset, &mut data);
-        }
-        driver.start();
-        assert_eq!(driver.exchange(1, GETATTR.as_bytes(), 4096)[4..8], [0; 4]);
     }
 }

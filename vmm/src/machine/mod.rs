@@ -10,6 +10,8 @@ mod pause;
 mod restore;
 mod save;
 mod stop;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod tests;
 
 use std::io::{self, Write};
 use std::num::NonZeroU32;

@@ -120,6 +120,14 @@ impl Vcpu {
         self.tell_debugger(outcome)
     }
 
+    /// Runs some instructions in the engine, on this thread, whatever comes of them.
+    #[cfg(any(test, feature = "fuzzing"))]
+    pub fn run_briefly(&mut self, budget: u64) {
+        if self.has_work() {
+            self.cpu.run(&mut self.platform, budget);
+        }
+    }
+
     fn finish(mut self) -> Stats {
         let index = self.platform.index();
         let count = self.cpu.instructions();

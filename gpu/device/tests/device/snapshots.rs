@@ -121,19 +121,37 @@ fn a_state_that_the_policy_forbids_is_refused() {
 fn a_tampered_state_is_refused_or_runs_and_leaks_nothing() {
     let mut original = at_work();
     original.run(700);
-    let (mut accepted, mut refused) = (0, 0);
-    for section in original.gpu.save(0).tampered() {
-        let mut driver = Driver::new();
-        if driver.gpu.restore(&section).is_err() {
-            refused += 1;
-            continue;
-        }
-        accepted += 1;
-        driver.run(20_000);
-        assert_eq!(Gpu::new(1, ALLOW_ALL).restore(&driver.gpu.save(0)), Ok(0));
-        driver.gpu.reset();
-        let context = driver.context();
-        assert!(driver.buffer(context, MEMORY_BYTES).is_ok());
-    }
+    let (accepted, refused): (Vec<_>, _) =
+        original.gpu.save(0).tampered().partition(is_restored_and_sound);
+    let (accepted, refused) = (accepted.len(), refused.len());
     assert!(accepted > 200 && refused > 200, "{accepted} accepted, {refused} refused");
+}
+
+/// Whether `section` is restored. If it is, it must run, save and leak nothing.
+fn is_restored_and_sound(section: &Section) -> bool {
+    let mut driver = Driver::new();
+    if driver.gpu.restore(section).is_err() {
+        return false;
+    }
+    driver.run(20_000);
+    assert_eq!(Gpu::new(1, ALLOW_ALL).restore(&driver.gpu.save(0)), Ok(0));
+    driver.gpu.reset();
+    let context = driver.context();
+    assert!(driver.buffer(context, MEMORY_BYTES).is_ok());
+    true
+}
+
+/// A fuzz harness: several changes at once, to the state at any cycle.
+pub fn fuzz(input: &[u8]) -> bool {
+    let (mut original, mut random) = (at_work(), choices::Rng::from_bytes(input));
+    original.run(random.u64(..2000));
+    let count = random.u8(1..5);
+    let change = |section: Section, _| section.mutated(|| random.u64(..));
+    is_restored_and_sound(&(0..count).fold(original.gpu.save(0), change))
+}
+
+#[test]
+fn a_randomly_changed_state_is_refused_or_runs() {
+    let restored = choices::inputs(100, 64).filter(|input| fuzz(input)).count();
+    assert!((5..95).contains(&restored), "{restored} were restored");
 }

@@ -1,0 +1,21 @@
+//! The virtio transport, and the disk, the network, the console and the entropy device.
+
+#![no_main]
+
+use devices::fuzz::{block, console, entropy, net, virtio_transport};
+use perfvisor_fuzz::{one_of, random_seeds, target};
+
+fn fuzz(input: &[u8]) {
+    one_of(
+        input,
+        &[
+            virtio_transport,
+            |it| _ = block(it),
+            |it| _ = net(it),
+            |it| _ = console(it),
+            |it| _ = entropy(it),
+        ],
+    );
+}
+
+target!(random_seeds(2048), fuzz);
