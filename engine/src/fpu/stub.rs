@@ -98,7 +98,8 @@ pub(super) fn assemble(op: &Op) -> Result<Vec<u8>, IcedError> {
 /// Builds the instruction for the host. Its general registers become RAX and RCX, in that order;
 /// the numbers of the guest registers that they stand for are returned with it.
 fn host_instruction(op: &Op) -> Result<(Instruction, Vec<usize>), IcedError> {
-    let mut instruction = Instruction::with(op.shape.code);
+    let mut instruction = Instruction::default();
+    instruction.set_code(op.shape.code);
     let mut renamed = Vec::new();
     let kinds = op.shape.code.op_code().op_kinds();
     for (operand, (&kind, mut register)) in (0..).zip(kinds.iter().zip(op.shape.registers)) {

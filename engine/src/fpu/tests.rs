@@ -13,7 +13,8 @@ use crate::bits::cr4;
 
 /// `code` with a memory operand wherever it may have one.
 fn memory_form(code: Code) -> Instruction {
-    let mut instruction = Instruction::with(code);
+    let mut instruction = Instruction::default();
+    instruction.set_code(code);
     for (operand, kind) in (0..).zip(code.op_code().op_kinds()) {
         let first = match kind {
             K::xmm_reg | K::xmm_rm | K::xmm_vvvv | K::xmm_is4 => Register::XMM0,

@@ -29,7 +29,8 @@ pub struct Draft<'a> {
 impl<'a> Draft<'a> {
     /// `None` if the random choices conflict. The result may still have no encoding.
     pub fn new(rng: &'a mut Rng, code: Code, fault_odds: u32) -> Option<Self> {
-        let instruction = Instruction::with(code);
+        let mut instruction = Instruction::default();
+        instruction.set_code(code);
         let (before, after) = (Vec::new(), Vec::new());
         let mut draft = Self { rng, fault_odds, pins: [None; 16], before, instruction, after };
         let short_addresses = draft.rng.u8(..8) == 0;

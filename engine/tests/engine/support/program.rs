@@ -228,7 +228,7 @@ impl<'a> Generator<'a> {
             Jl_rel32_64, Jge_rel32_64, Jle_rel32_64, Jg_rel32_64,
         ];
         let jump = JUMPS[self.rng.usize(..JUMPS.len())];
-        self.define(flags(Instruction::with(jump).rflags_read()));
+        self.define(flags(Instruction::with_branch(jump, CODE).unwrap().rflags_read()));
         self.skip(jump, body);
     }
 
