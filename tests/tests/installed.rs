@@ -28,14 +28,17 @@ fn bash_completes_options_tools_and_values() {
 fn the_manual_page_formats_cleanly_and_has_every_option() {
     let (groff, scratch) = (need!(tool("groff")), Scratch::new());
     let page = scratch.write("perfvisor.1", printed(&["man"]));
-    let plain = ["-man", "-ww", "-Tascii", "-P-cbou", "-rLL=500n"];
+    let plain = ["-man", "-ww", "-Tascii", "-P-cbou"];
     let formatted = host(Command::new(groff).args(plain).arg(page));
     assert_eq!(formatted.success().stderr(), "");
-    for tool in [&[][..], &["check-kernel"], &["cpuid", "show"]] {
-        let help = printed(&[tool, &["--help"]].concat());
+    for tool in ["", "check-kernel", "cpuid show", "ctl"] {
+        let help = printed(&Vec::from_iter(tool.split_whitespace().chain(["--help"])));
+        let (text, heading) = (formatted.stdout(), format!("   perfvisor {tool}"));
+        let from_heading = &text[text.find(heading.trim_end()).expect("it has a heading")..];
         let words = help.split(|c: char| !c.is_ascii_alphanumeric() && c != '-');
-        for option in words.filter(|word| word.starts_with("--")) {
-            formatted.stdout_has(option);
+        let shared = |word: &&str| !tool.is_empty() && matches!(*word, "--help" | "--verbose");
+        for option in words.filter(|word| word.starts_with("--") && !shared(word)) {
+            assert!(from_heading.contains(option), "{option} of `perfvisor {tool}` is missing");
         }
     }
     formatted.stdout_has("perfvisor cpuid check").stdout_has("EXIT STATUS");

@@ -22,17 +22,14 @@ pub fn completions(shell: Shell) -> Result<Ending> {
 pub fn man_page() -> Result<Ending> {
     let mut command = Cli::command();
     command.build();
-    let man = Man::new(command.clone());
-    let mut page = Roff::new().render();
-    for section in [
-        Man::render_title,
-        Man::render_name_section,
-        Man::render_synopsis_section,
-        Man::render_description_section,
-        Man::render_options_section,
-    ] {
-        page += &render(&man, section)?;
-    }
+    let man = Man::new(command.clone()).title("PERFVISOR");
+    let mut page = Roff::new().render() + &render(&man, Man::render_title)?;
+    // Options must not be hyphenated, nor long values spread out.
+    page += ".nh\n.ad l\n";
+    page += &render(&man, Man::render_name_section)?;
+    page += ".SH SYNOPSIS\n";
+    page += &usage(&command);
+    page += &render(&man, Man::render_options_section)?;
     for paragraph in after_help(&command) {
         let (heading, body) = paragraph.split_once(":\n").unwrap_or(("Notes", &paragraph));
         page += &Roff::new().control("SH", [heading.to_uppercase().as_str()]).to_roff();
@@ -55,26 +52,29 @@ fn render(man: &Man, section: Section) -> Result<String> {
 }
 
 fn describe_tool(tool: &Command, page: &mut String) -> Result<()> {
-    if tool.has_subcommands() {
-        return tool.get_subcommands().try_for_each(|inner| describe_tool(inner, page));
-    }
     let name = tool.get_bin_name().unwrap_or(tool.get_name());
     *page += &Roff::new().control("SS", [name]).to_roff();
+    *page += &usage(tool);
     // Every tool has these two, and the page gives them once.
     let is_shared = |id: &str| matches!(id, "help" | "verbose");
     let man = Man::new(tool.clone().mut_args(|argument| {
         let is_hidden = argument.is_hide_set() || is_shared(argument.get_id().as_str());
         argument.hide(is_hidden)
     }));
-    for section in
-        [Man::render_synopsis_section, Man::render_description_section, Man::render_options_section]
-    {
+    for section in [Man::render_description_section, Man::render_options_section] {
         for line in render(&man, section)?.split_inclusive('\n') {
             *page += if line.starts_with(".SH ") { ".PP\n" } else { line };
         }
     }
     page.extend(after_help(tool).iter().map(|paragraph| verbatim(paragraph)));
-    Ok(())
+    let mut inner = tool.get_subcommands().filter(|inner| inner.get_name() != "help");
+    inner.try_for_each(|inner| describe_tool(inner, page))
+}
+
+fn usage(command: &Command) -> String {
+    let usage = command.clone().render_usage().to_string();
+    let lines = usage.trim_start_matches("Usage:").lines().map(str::trim);
+    verbatim(&Vec::from_iter(lines).join("\n"))
 }
 
 /// The paragraphs that end `--help`.
