@@ -6,6 +6,11 @@ use devices::fuzz::{block, console, entropy, net, virtio_transport};
 use perfvisor_fuzz::{one_of, random_seeds, target};
 
 fn fuzz(input: &[u8]) {
+    #[allow(unsafe_code, reason = "Rust's own `main` would do this, and libFuzzer's does not")]
+    // SAFETY: ignoring a signal installs no handler.
+    unsafe {
+        libc::signal(libc::SIGPIPE, libc::SIG_IGN)
+    };
     one_of(
         input,
         &[
