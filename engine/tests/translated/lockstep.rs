@@ -175,8 +175,10 @@ fn run_random_program(pair: &mut Pair, rng: &mut Rng) -> (u64, u64) {
 
 /// The fuzz harness. Returns how many instructions ran as translated code.
 pub fn fuzz(input: &[u8]) -> Option<u64> {
-    let mut pair = Pair::new()?;
-    run_random_program(&mut pair, &mut Rng::from_bytes(input));
+    let (mut pair, mut rng) = (Pair::new()?, Rng::from_bytes(input));
+    pair.0[1].cpu.translation =
+        [Translation::Always, Translation::AlwaysAsElsewhere][rng.usize(..2)];
+    run_random_program(&mut pair, &mut rng);
     Some(pair.0[1].cpu.translated_instructions())
 }
 
