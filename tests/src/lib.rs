@@ -16,8 +16,10 @@
 
 mod binary;
 pub mod builtin;
+mod debian;
 pub mod fleet;
 mod kernel;
+mod namespace;
 mod needs;
 mod output;
 pub mod perf;
@@ -27,7 +29,9 @@ mod terminal;
 mod vm;
 
 pub use binary::{perfvisor, workspace_root};
+pub use debian::Debian;
 pub use kernel::{Kernel, Series};
+pub use namespace::Namespace;
 pub use needs::{Missing, kvm, shared, tool, unpacked_tool};
 pub use output::Output;
 pub use scratch::{Scratch, fixture};

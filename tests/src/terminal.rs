@@ -10,7 +10,8 @@ use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{Winsize, tcgetattr, tcsetwinsize};
 
 /// A silence that only a hang reaches, even on a loaded machine.
-const PATIENCE: Timespec = Timespec { tv_sec: 500, tv_nsec: 0 };
+const PATIENCE_SECONDS: u32 = 500;
+const SECOND: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
 /// The user's side of a pseudo-terminal.
 pub struct Terminal {
@@ -59,9 +60,22 @@ impl Terminal {
     /// Reads until `text` has appeared.
     #[track_caller]
     pub fn expect(&mut self, text: &str) {
+        self.expect_while(text, || true);
+    }
+
+    /// The same, but gives up at a silence in which `is_running` is false.
+    #[track_caller]
+    pub fn expect_while(&mut self, text: &str, mut is_running: impl FnMut() -> bool) {
+        let mut silent_seconds = 0;
         while !self.screen.contains(text) {
-            let ready = poll(&mut [PollFd::new(&self.master, PollFlags::IN)], Some(&PATIENCE));
-            assert_eq!(ready, Ok(1), "never saw {text:?} in {:?}", self.screen);
+            let was_running = is_running();
+            if poll(&mut [PollFd::new(&self.master, PollFlags::IN)], Some(&SECOND)) != Ok(1) {
+                silent_seconds += 1;
+                let has_hope = was_running && silent_seconds < PATIENCE_SECONDS;
+                assert!(has_hope, "never saw {text:?} in {:?}", self.screen);
+                continue;
+            }
+            silent_seconds = 0;
             let mut bytes = [0; 4096];
             let length = self.master.read(&mut bytes).unwrap();
             self.screen.push_str(&String::from_utf8_lossy(&bytes[..length]));

@@ -192,11 +192,23 @@ fn the_devices_work_under_kvm() {
     let shader = workspace_root().join("examples/gpu/reduce.wgsl");
     fs::copy(shader, guest.scratch.join("reduce.wgsl")).unwrap();
     let gpu = "vprof gpu run reduce.wgsl; vprof gpu record reduce.wgsl --interval 256";
-    let steps = [("perfmon", "./perfmon all"), ("stat", STAT), ("record", RECORD), ("gpu", gpu)];
+    for module in ["block/virtio_blk.ko.xz", "char/hw_random/virtio-rng.ko.xz"] {
+        let module = kernel.modules().join("kernel/drivers").join(module);
+        fs::copy(&module, guest.scratch.join(module.file_name().unwrap())).unwrap();
+    }
+    guest.scratch.write("image", [[b'1'; 512], [b'2'; 512]].concat());
+    let disk = "dd if=/dev/vda of=/dev/vda count=1 seek=1 conv=fsync";
+    let steps = [
+        ("perfmon", "./perfmon all"),
+        ("stat", STAT),
+        ("record", RECORD),
+        ("gpu", gpu),
+        ("disk", disk),
+    ];
     guest.scratch.write("steps", steps.map(|(name, script)| rig::recording(name, script)).concat());
     let vm = format!(
         "$PERFVISOR --accel kvm --kernel $KERNEL --modules . --cmdline cryptomgr.notests {} \
-         --device gpu-profiler -- sh steps",
+         --device gpu-profiler --disk image -- sh steps",
         DEVICES.join(" ")
     );
     need!(rig::run_on_hardware_kvm(&guest.scratch, &kernel, &rig::recording("vm", &vm)));
@@ -205,6 +217,8 @@ fn the_devices_work_under_kvm() {
     step("vm").success();
     step("perfmon").success();
     step("record").success();
+    step("disk").success();
+    assert_eq!(guest.scratch.read("image"), "1".repeat(1024));
     let sum = format!("total: {}\n", (0..50_000).sum::<u32>());
     step("gpu").success().stdout_has(&sum).stdout_has("hottest first");
     // The rig is slow, and the host can read the guest's file as well.

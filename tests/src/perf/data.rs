@@ -16,10 +16,11 @@ const RECORD_MMAP2: u32 = 10;
 
 const SAMPLE_IP: u64 = 1 << 0;
 const SAMPLE_TID: u64 = 1 << 1;
+const SAMPLE_TIME: u64 = 1 << 2;
 const SAMPLE_READ: u64 = 1 << 4;
 const SAMPLE_CALLCHAIN: u64 = 1 << 5;
-/// TIME, ADDR, ID, CPU, PERIOD and STREAM_ID: one word each, between the thread and the call chain.
-const SAMPLE_WORDS: u64 = 1 << 2 | 1 << 3 | 1 << 6 | 1 << 7 | 1 << 8 | 1 << 9;
+/// ADDR, ID, CPU, PERIOD and STREAM_ID: one word each, between the time and the call chain.
+const SAMPLE_WORDS: u64 = 1 << 3 | 1 << 6 | 1 << 7 | 1 << 8 | 1 << 9;
 const SAMPLE_RAW: u64 = 1 << 10;
 const SAMPLE_BRANCH_STACK: u64 = 1 << 11;
 const SAMPLE_IDENTIFIER: u64 = 1 << 16;
@@ -59,6 +60,8 @@ pub struct Sample {
     pub pid: u32,
     /// Where it was interrupted.
     pub ip: u64,
+    /// When, in nanoseconds of the recording's clock, if it has times.
+    pub time: Option<u64>,
     /// The branch stack, newest first.
     pub branches: Vec<BranchRecord>,
 }
@@ -177,6 +180,7 @@ impl Reader<'_> {
         let words = |fields: u64| 8 * u64::from(fields.count_ones());
         self.take(words(sample_type & SAMPLE_IDENTIFIER))?;
         let (ip, pid) = (self.u64()?, self.u64()? as u32);
+        let time = (sample_type & SAMPLE_TIME != 0).then(|| self.u64()).transpose()?;
         self.take(words(sample_type & SAMPLE_WORDS))?;
         if sample_type & SAMPLE_CALLCHAIN != 0 {
             let frames = self.u64()?;
@@ -185,7 +189,7 @@ impl Reader<'_> {
         let count = self.u64()?;
         self.take(words(branch_type & BRANCH_HW_INDEX))?;
         let branches = (0..count).map(|_| self.branch()).collect::<Result<_>>()?;
-        Ok(Sample { pid, ip, branches })
+        Ok(Sample { pid, ip, time, branches })
     }
 
     fn branch(&mut self) -> Result<BranchRecord> {

@@ -105,7 +105,7 @@ impl Image {
     }
 }
 
-/// Takes an open file description lock on the whole file: the kind that QEMU's tools respect.
+/// Takes an open file description lock on the whole file: the kind that QEMU respects.
 #[allow(unsafe_code, reason = "rustix has no F_OFD_SETLK")]
 fn lock(file: &File, is_shared: bool) -> Result<(), ImageError> {
     let request = libc::flock {
