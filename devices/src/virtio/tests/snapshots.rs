@@ -8,6 +8,26 @@ use super::*;
 use crate::virtio::block::{Block, Image};
 use crate::virtio::net::{Mac, Net};
 
+/// Version 1 of each state, for a device that [`Driver::new`] has just started.
+const BLOCK_1: &str = "\
+    a4697472616e73706f7274a86f6465766963655f66656174757265731b00000001300002066f6472697665725f66\
+    656174757265731b0000000100000000756465766963655f666561747572655f73656c6563740075647269766572\
+    5f666561747572655f73656c65637401667374617475730f6d636f6e6669675f766563746f72006c71756575655f\
+    73656c656374006671756575657381a86473697a65046a69735f656e61626c6564f566766563746f72006f646573\
+    63726970746f725f617265611910006b6472697665725f617265611920006b6465766963655f617265611930006e\
+    6e6578745f617661696c61626c6500696e6578745f75736564006473697a651a002000006c69735f726561645f6f\
+    6e6c79f4686d6f646966696564820102";
+const NET_1: &str = "\
+    a2697472616e73706f7274a86f6465766963655f66656174757265731b00000001300019a36f6472697665725f66\
+    656174757265731b0000000100000000756465766963655f666561747572655f73656c6563740075647269766572\
+    5f666561747572655f73656c65637401667374617475730f6d636f6e6669675f766563746f72006c71756575655f\
+    73656c656374016671756575657382a86473697a65046a69735f656e61626c6564f566766563746f72006f646573\
+    63726970746f725f617265611910006b6472697665725f617265611920006b6465766963655f617265611930006e\
+    6e6578745f617661696c61626c6500696e6578745f7573656400a86473697a65046a69735f656e61626c6564f566\
+    766563746f72006f64657363726970746f725f617265611950006b6472697665725f617265611960006b64657669\
+    63655f617265611970006e6e6578745f617661696c61626c6500696e6578745f7573656400636d61637130323a30\
+    303a30303a61623a63643a3031";
+
 impl Driver {
     fn save(&self) -> Result<Section, StateError> {
         let mut transport = lock(&self.transport);
@@ -86,6 +106,23 @@ fn a_restored_network_device_keeps_its_address() {
     assert_eq!(driver.config(0, 6), address);
     host.send(&net::frame(0, 0, 0, 60)).unwrap();
     assert_eq!(driver.exchange(0, &[], 1526), net::frame(0, 0, 1, 60));
+}
+
+#[test]
+fn version_1_opens_and_works() {
+    let section = |kind, hex: &str| {
+        let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
+        Section::from_parts(kind, 1, (0..hex.len()).step_by(2).map(byte).collect())
+    };
+    let (mut driver, (disk, _file, contents)) = (Driver::new(net::device().0), image(false));
+    let (device, host) = net::device();
+    driver.restore(device, &section("virtio-net", NET_1)).unwrap();
+    host.send(&net::frame(0, 0, 0, 60)).unwrap();
+    assert_eq!(driver.exchange(0, &[], 1526), net::frame(0, 0, 1, 60));
+
+    let mut driver = Driver::new(Entropy);
+    driver.restore(Block::new(disk, ""), &section("virtio-blk", BLOCK_1)).unwrap();
+    assert_eq!(driver.exchange(0, &header(VIRTIO_BLK_T_IN, 0), 513)[..512], contents[..512]);
 }
 
 #[test]
