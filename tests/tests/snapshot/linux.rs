@@ -65,6 +65,7 @@ fn is_recording_calls(snapshot: PathBuf) -> bool {
     Saved::read(snapshot).states("pmu").into_iter().map(lbrs).any(is_deep)
 }
 
+/// Each move is made while a vCPU has a call stack in its LBRs.
 #[test]
 fn perf_records_true_call_chains_across_moves() {
     let (kernel, scratch) = (need!(Kernel::find(Series::V6_12)), Scratch::new());
@@ -72,18 +73,22 @@ fn perf_records_true_call_chains_across_moves() {
     let boot =
         perfvisor(&scratch, "--accel soft --vpmu lbr --cpus 3 --memory 256M --initrd initrd");
     let boot = boot.args(["--cmdline", CMDLINE, "--kernel"]).arg(kernel.image());
-    let (mut vm, mut console, mut caught) = (serve(&scratch, boot), String::new(), 0);
+    let (mut vm, mut console) = (serve(&scratch, boot), String::new());
     for host in ["--threads 2", "--accel stand-in", "--accel soft", "--accel soft"] {
         // A timer interrupt has come in this process, and so has the console's.
         vm.wait_for("tick ");
-        ctl(&scratch, "pause").success();
-        ctl(&scratch, "snapshot linux").success();
+        loop {
+            ctl(&scratch, "pause").success();
+            ctl(&scratch, "snapshot linux").success();
+            if is_recording_calls(scratch.join("linux")) {
+                break;
+            }
+            ctl(&scratch, "resume").success();
+        }
         console += &stop(vm);
-        caught += u32::from(is_recording_calls(scratch.join("linux")));
         vm = serve(&scratch, perfvisor(&scratch, &format!("--restore linux {host}")));
     }
     assert!(!console.contains("status"), "perf had finished before the last move\n{console}");
-    println!("{caught} of 4 snapshots had a call stack in a vCPU's LBRs");
     check_results(&scratch, &(console + &vm.wait().success().stdout()));
 }
 

@@ -22,11 +22,13 @@ struct Journey {
 /// one did.
 fn travel(guest: &str, cmdline: &str, hosts: &[&str], is_enough: fn(&Journey) -> bool) -> Journey {
     let (scratch, mut journey) = (Scratch::new(), Journey::default());
-    let mut hosts = hosts.iter().cycle().map(|host| format!("{host} --paused"));
-    let mut launch =
-        |arguments: &str| perfvisor(&scratch, &format!("{arguments} {}", hosts.next().unwrap()));
     while !is_enough(&journey) {
         assert!(journey.outputs.len() < 200, "the guest keeps finishing before it is moved");
+        // It boots on the first, whose features the others must have.
+        let mut hosts = hosts.iter().cycle().map(|host| format!("{host} --paused"));
+        let mut launch = |arguments: &str| {
+            perfvisor(&scratch, &format!("{arguments} {}", hosts.next().unwrap()))
+        };
         let mut vm = serve(&scratch, launch(guest).args(["--cmdline", cmdline]));
         let (mut output, mut last) = (String::new(), None::<Saved>);
         loop {
