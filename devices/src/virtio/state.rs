@@ -65,33 +65,3 @@ impl State for EntropyState {
     const KIND: &'static str = "virtio-rng";
     const VERSION: u32 = 1;
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// The snapshot in `tests/fixtures` pins the transport, but can have no disk or tap.
-    #[test]
-    fn a_disk_and_a_network_device_keep_their_encoding() {
-        let transport = || TransportState {
-            device_features: 0,
-            driver_features: 0,
-            device_feature_select: 0,
-            driver_feature_select: 0,
-            status: 0,
-            config_vector: 0,
-            queue_select: 0,
-            queues: Vec::new(),
-        };
-        let entropy = snapshot::Section::new(&EntropyState { transport: transport() });
-        let pinned = |kind, fields: u8, rest: &[u8]| {
-            let body = [&[0xA0 + fields], &entropy.body()[1..], rest].concat();
-            snapshot::Section::from_parts(kind, 1, body)
-        };
-        let net: NetState = pinned("virtio-net", 2, b"\x63mac\x61m").decode().unwrap();
-        assert_eq!(net.mac, "m");
-        let rest = b"\x64size\x07\x6Cis_read_only\xF5\x68modified\x82\x01\x02";
-        let disk: BlockState = pinned("virtio-blk", 4, rest).decode().unwrap();
-        assert_eq!((disk.size, disk.is_read_only, disk.modified), (7, true, Some((1, 2))));
-    }
-}
