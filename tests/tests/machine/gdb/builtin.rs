@@ -4,19 +4,30 @@ use perfvisor_tests::{Scratch, Vm, kvm, need, tool};
 
 use super::driver::{Gdb, records, start};
 
+const HLT: u8 = 0xF4;
+
+/// The guest's code and data, from its Multiboot header to the end that the header gives.
+fn image(gdb: &mut Gdb, scratch: &Scratch) -> Vec<u8> {
+    let file = scratch.join("image");
+    gdb.run(&format!("dump binary memory {} 0x100000 *(int*)0x100014", file.display()));
+    std::fs::read(file).unwrap()
+}
+
 /// Breaks into a ring-3 workload that is being sampled, which KVM runs natively until then.
 fn debug_a_workload(arguments: &[&str]) {
     let (program, scratch) = (need!(tool("gdb")), Scratch::new());
     let vm = Vm::new().args(["--vpmu", "lbr", "--cmdline", "mode=time rounds=1000000000 hz=2"]);
     let running = start(vm.args(arguments), &scratch);
     let mut gdb = Gdb::attach(&program, &scratch);
-    while gdb.value("$cs") & 3 != 3 {
-        gdb.run_and_interrupt();
-    }
+    let loaded = image(&mut gdb, &scratch);
     gdb.run_and_interrupt();
     while gdb.value("$cs") & 3 != 3 {
         gdb.run_and_interrupt();
     }
+
+    // Native execution has planted a HLT in the #GP handler, which gdb is not shown.
+    let mut bytes = loaded.into_iter().zip(image(&mut gdb, &scratch));
+    assert_eq!(bytes.position(|(before, now)| now == HLT && before != HLT), None);
 
     // An indirect branch is the interpreter's dispatch, which comes round again and again.
     gdb.step_through_branches(40);
