@@ -1,9 +1,9 @@
 //! Backtraces for threads that cannot open the files which hold the symbols.
 
-use std::backtrace::{Backtrace, BacktraceStatus};
-use std::io;
+use std::backtrace::Backtrace;
 use std::sync::{OnceLock, mpsc};
 use std::time::Duration;
+use std::{env, io};
 
 use crate::Role;
 
@@ -12,9 +12,14 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 static HELPER: OnceLock<mpsc::Sender<(Backtrace, mpsc::Sender<String>)>> = OnceLock::new();
 
+/// `Backtrace::capture` would go by RUST_LIB_BACKTRACE first, which is not about panics.
+fn is_wanted() -> bool {
+    env::var_os("RUST_BACKTRACE").is_some_and(|value| value != "0")
+}
+
 /// Starts a thread that looks symbols up, if the environment asks for backtraces.
 pub(crate) fn start_helper() -> io::Result<()> {
-    if Backtrace::capture().status() != BacktraceStatus::Captured {
+    if !is_wanted() {
         return Ok(());
     }
     let (helper, requests) = mpsc::channel();
@@ -29,8 +34,7 @@ pub(crate) fn start_helper() -> io::Result<()> {
 
 /// The calling thread's backtrace, if `RUST_BACKTRACE` asks for one.
 pub fn backtrace() -> Option<String> {
-    let frames =
-        Some(Backtrace::capture()).filter(|it| it.status() == BacktraceStatus::Captured)?;
+    let frames = is_wanted().then(Backtrace::force_capture)?;
     let Some(helper) = HELPER.get() else { return Some(frames.to_string()) };
     let (reply, text) = mpsc::channel();
     helper.send((frames, reply)).ok()?;

@@ -19,7 +19,7 @@ fn in_child(work: fn()) -> Output {
     let test = std::thread::current().name().unwrap().to_owned();
     let mut child = Command::new(env::current_exe().unwrap());
     child.args(["--exact", "--nocapture", &test]).env(CHILD, "1").env("RUST_BACKTRACE", "1");
-    child.current_dir(env::temp_dir()).output().unwrap()
+    child.env("RUST_LIB_BACKTRACE", "0").current_dir(env::temp_dir()).output().unwrap()
 }
 
 fn stderr(output: &Output) -> String {
