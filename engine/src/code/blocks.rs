@@ -43,6 +43,11 @@ impl Blocks {
         &self.decoded[block.first as usize..][..block.count.into()]
     }
 
+    /// The memory that the copies of guest code take.
+    pub fn copied_bytes(&self) -> usize {
+        self.pages.copied_bytes()
+    }
+
     /// The block at `key`, if it has been decoded.
     pub fn get(&self, key: Key) -> Option<Block> {
         self.blocks.get(&key).copied()

@@ -119,6 +119,11 @@ impl Pages {
         self.copied_lines >= LINE_LIMIT || self.frames.len() >= SERIAL_LIMIT
     }
 
+    /// With the tables and the allocator's waste, a copy takes a quarter more than its line.
+    pub fn copied_bytes(&self) -> usize {
+        self.copied_lines * (LINE_SIZE + LINE_SIZE / 4)
+    }
+
     pub fn distrust(&mut self, tlb: &mut Tlb) {
         self.trust += 1;
         tlb.flush_code();

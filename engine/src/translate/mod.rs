@@ -115,6 +115,7 @@ impl Translator {
         key: Key,
         is_warm: &dyn Fn(Key) -> bool,
     ) -> bool {
+        self.0.declare_copies(blocks.copied_bytes());
         let mut store = self.store(core);
         let Some(block) = blocks.get(key).filter(|_| store.has_room()) else { return false };
         store.build(Source { core, blocks, is_warm }, block, Position::start(key), true);

@@ -11,10 +11,10 @@ use super::site::Sites;
 use super::store::{MOST_CHUNKS, Store};
 use crate::memory::watch::lock;
 
-/// In MiB: what a VM's vCPUs share, what each needs of that for its TLB and its other caches, and
-/// what a chunk of code takes together with its tables.
-const BUDGET: usize = 96;
-const OTHER_CACHES: usize = 8;
+/// In MiB: what a VM's vCPUs share, what each needs of that for its TLB and its other tables, and
+/// what a chunk of code takes together with its own. Copies of guest code come out of it too.
+const BUDGET: usize = 100;
+const TABLES: usize = 5;
 const CHUNK_COST: usize = 3;
 
 /// One vCPU's part of the pool.
@@ -22,6 +22,8 @@ pub(super) struct Share {
     /// Its vCPU holds this while it translates or runs translated code. Others only try for it.
     store: Mutex<Store>,
     chunks: AtomicUsize,
+    /// The bytes that its vCPU spends on copies of guest code.
+    copies: AtomicUsize,
     /// The instructions that it has run, halved whenever any vCPU takes a chunk.
     work: AtomicU64,
     /// Another vCPU wanted a chunk of this one's, and found it busy.
@@ -36,6 +38,10 @@ impl Share {
             lock(&pool.0).shrink(self, &mut store);
         }
         store
+    }
+
+    pub fn declare_copies(&self, bytes: usize) {
+        self.copies.store(bytes, Relaxed);
     }
 
     #[inline]
@@ -60,6 +66,7 @@ impl Pool {
         let share = Arc::new(Share {
             store: Mutex::new(store),
             chunks: AtomicUsize::new(0),
+            copies: AtomicUsize::new(0),
             work: AtomicU64::new(0),
             is_asked: AtomicBool::new(false),
         });
@@ -75,11 +82,12 @@ impl Pool {
     pub(super) fn grow(&self, share: &Share, store: &mut Store, vcpus: usize) {
         let mut ledger = lock(&self.0);
         let shares: Vec<_> = ledger.shares.iter().filter_map(Weak::upgrade).collect();
-        let limit = (BUDGET.saturating_sub(vcpus * OTHER_CACHES) / CHUNK_COST).max(2 * vcpus);
+        let copies = shares.iter().map(|share| share.copies.load(Relaxed)).sum::<usize>() >> 20;
+        let limit = (BUDGET.saturating_sub(vcpus * TABLES + copies) / CHUNK_COST).max(2 * vcpus);
         if store.chunks() == MOST_CHUNKS {
             ledger.shrink(share, store);
         }
-        if shares.iter().map(|share| share.chunks.load(Relaxed)).sum::<usize>() >= limit {
+        while shares.iter().map(|share| share.chunks.load(Relaxed)).sum::<usize>() >= limit {
             let work_per_chunk = |share: &Arc<Share>| {
                 let chunks = share.chunks.load(Relaxed) as u64;
                 if chunks > 1 { share.work.load(Relaxed) / chunks } else { u64::MAX }

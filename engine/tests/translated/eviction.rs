@@ -40,9 +40,9 @@ fn links_into_evicted_code_are_undone() {
     if !Translation::is_available() {
         return eprintln!("skipped: this host lacks BMI2 or AVX, which translated code uses");
     }
-    // The pool is at its smallest with this many, and then holds about ten rounds' code.
+    // The pool is at its smallest with this many, and then holds about twelve rounds' code.
     let first = Guest::new();
-    let mut guests: Vec<_> = (1..7).map(|id| first.sibling(id)).collect();
+    let mut guests: Vec<_> = (1..9).map(|id| first.sibling(id)).collect();
     first.write(CODE_FRAME, &program(0));
     for round in 1..=STUBS {
         first.write(CODE_FRAME + PAGE, &program(round)[PAGE as usize..]);
