@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::sync::Barrier;
-use std::thread::{self, sleep};
+use std::thread::sleep;
 use std::time::Duration;
 
 use perfvisor_tests::Running;
@@ -20,8 +20,8 @@ fn cpu_seconds(vm: &Running) -> Option<f64> {
     (fields[0] != "Z").then_some(ticks / 100.0)
 }
 
-/// Runs `job` under `perf record -b` and with `--vpmu off`. Returns the recorded run, and the CPU
-/// time that each VMM took from the job's start to its end.
+/// Runs `job`, which has one vCPU, under `perf record -b` and with `--vpmu off`. Returns the recorded
+/// run, and the CPU time that each VMM took from the job's start to its end.
 ///
 /// The two start the job together, and the unrecorded one repeats it, so that the recorded one
 /// never has the CPU's caches to itself. A guest's clock runs on while the other has the CPU, so
@@ -54,12 +54,6 @@ pub fn measure(workshop: &Workshop, job: &Job) -> (Timing, [f64; 2]) {
             None => panic!("{} did not finish:\n{}", job.name, vm.wait().stderr()),
         }
     };
-    let ((recorded, ours), (_off, peers)) = match job.cpus {
-        1 => side_by_side(|| side(true), || side(false)),
-        _ => thread::scope(|scope| {
-            let off = scope.spawn(|| side(false));
-            (side(true), off.join().expect("the run succeeds"))
-        }),
-    };
+    let ((recorded, ours), (_off, peers)) = side_by_side(|| side(true), || side(false));
     (timings(&recorded.wait().success().stdout(), 1).remove(0), [ours, peers])
 }

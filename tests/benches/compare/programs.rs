@@ -48,16 +48,20 @@ pub fn run(bench: &mut Bench) -> Result<(), Missing> {
             if group.is_empty() {
                 continue;
             }
+            // vCPUs that take turns on a CPU spin while they wait for each other, so these cannot
+            // be compared side by side.
+            let off = (cpus > 1).then(|| workshop.in_perfvisor(&group, cpus, false));
             let recorded = workshop.in_perfvisor(&group, cpus, true);
             let qemu = workshop.in_qemu(&group, cpus)?;
             for (place, &n) in chosen.iter().enumerate() {
                 let ours = seconds(n, &recorded[place]);
                 runs[n].seconds.push(ours);
                 runs[n].against_qemu.push(ours / seconds(n, &qemu[place]));
+                runs[n].against_off.extend(off.as_ref().map(|off| ours / seconds(n, &off[place])));
                 runs[n].add_samples(&workshop.samples(place), recorded[place].cpu_seconds);
             }
         }
-        for (n, job) in jobs.iter().enumerate() {
+        for (n, job) in jobs.iter().enumerate().filter(|(_, job)| job.cpus == 1) {
             let (recorded, [ours, off]) = overhead::measure(&workshop, job);
             seconds(n, &recorded);
             runs[n].against_off.push(ours / off);
