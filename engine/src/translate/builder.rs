@@ -92,6 +92,8 @@ pub(super) struct Builder<'a> {
     /// Whether the translation has already checked that SSE, or AVX, may be used.
     pub vectors_checked: [bool; 2],
     pub windows: Windows,
+    /// The guest register whose window the current instruction has opened, while `TEMP_2` has it.
+    pub just_opened: Option<u8>,
 }
 
 impl<'a> Builder<'a> {
@@ -116,6 +118,7 @@ impl<'a> Builder<'a> {
             straddles: false,
             vectors_checked: [false; 2],
             windows: Windows::default(),
+            just_opened: None,
         }
     }
 
@@ -167,9 +170,7 @@ impl<'a> Builder<'a> {
         effects.extend(run.iter().map(|decoded| Effect::of(decoded, &mut self.scratch.factory)));
         for (n, decoded) in run.iter().enumerate() {
             (self.instruction_start, self.is_last) = (self.address(), n + 1 == run.len());
-            if open_windows {
-                self.open_window(&effects[n..]);
-            }
+            self.just_opened = if open_windows { self.open_window(&effects[n..]) } else { None };
             if !self.add(decoded) {
                 break;
             }

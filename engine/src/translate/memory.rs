@@ -143,21 +143,23 @@ impl Builder<'_> {
             }
             self.leave_unless_passed(action);
         }
+        let just_opened = self.just_opened.take();
         match base.filter(|&base| self.windows.holds(base, linear.displacement, usage)) {
+            held @ Some(_) if held == just_opened => {}
             Some(register) => self.code().mov(TEMP_2, window_slot(register)),
             None => self.check(action, linear, usage),
         }
         linear.indexed(TEMP_2, 1)
     }
 
-    /// Opens a window, if the instruction that has the first of `effects` should.
-    pub fn open_window(&mut self, effects: &[Effect]) {
-        if let Some((register, window)) = self.windows.open(effects) {
-            let start = Mem::at(self.in_register(register, TEMP_1), window.range.start as i32);
-            let usage = Use { access: window.access, size: window.size() as u16, alignment: 1 };
-            self.check(Action::Narrow, start, usage);
-            self.code().store(window_slot(register), TEMP_2);
-        }
+    /// Opens a window, if the instruction that has the first of `effects` should, and says whose.
+    pub fn open_window(&mut self, effects: &[Effect]) -> Option<u8> {
+        let (register, window) = self.windows.open(effects)?;
+        let start = Mem::at(self.in_register(register, TEMP_1), window.range.start as i32);
+        let usage = Use { access: window.access, size: window.size() as u16, alignment: 1 };
+        self.check(Action::Narrow, start, usage);
+        self.code().store(window_slot(register), TEMP_2);
+        Some(register)
     }
 
     /// A look-up as in `Tlb::data`, which leaves the offset to host memory in `TEMP_2`. Here the
