@@ -14,7 +14,7 @@ use crate::memory::watch::lock;
 /// In MiB: what a VM's vCPUs share, what each needs of that for its TLB and its other tables, and
 /// what a chunk of code takes together with its own. Copies of guest code come out of it too.
 const BUDGET: usize = 100;
-const TABLES: usize = 5;
+const TABLES: usize = 6;
 const CHUNK_COST: usize = 3;
 
 /// One vCPU's part of the pool.
@@ -87,7 +87,8 @@ impl Pool {
         if store.chunks() == MOST_CHUNKS {
             ledger.shrink(share, store);
         }
-        while shares.iter().map(|share| share.chunks.load(Relaxed)).sum::<usize>() >= limit {
+        let held = || shares.iter().map(|share| share.chunks.load(Relaxed)).sum::<usize>();
+        while held() >= limit {
             let work_per_chunk = |share: &Arc<Share>| {
                 let chunks = share.chunks.load(Relaxed) as u64;
                 if chunks > 1 { share.work.load(Relaxed) / chunks } else { u64::MAX }
@@ -104,6 +105,7 @@ impl Pool {
             }
         }
         shares.iter().for_each(|share| share.work.store(share.work.load(Relaxed) / 2, Relaxed));
+        ledger.spare.truncate(limit - held());
         store.grow(ledger.spare.pop().unwrap_or_else(Sites::new));
         share.chunks.store(store.chunks(), Relaxed);
     }
