@@ -34,7 +34,7 @@ mod vcpu;
 
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::cli::{Cli, Tool};
 use crate::ending::Ending;
@@ -66,6 +66,7 @@ fn run(cli: Cli) -> Result<Ending> {
     for output in &cli.machine.fleet.profile {
         host::console::refuse_overwrite("--profile", output.path(), inputs.clone())?;
     }
+    host::signals::survive_file_size_limit().context("cannot catch signals")?;
     if cli.tool.is_none() {
         cli.seccomp.apply()?;
     }

@@ -2,8 +2,9 @@
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
+use std::process::Command;
 
-use perfvisor_tests::{Kernel, Scratch, Series, Vm, need};
+use perfvisor_tests::{Kernel, Scratch, Series, Vm, need, perfvisor};
 use tempfile::TempDir;
 
 #[test]
@@ -85,4 +86,23 @@ fn the_guest_writes_to_its_shares_and_nowhere_else() {
     assert_eq!(fs::read_dir(system.path()).unwrap().count(), 1);
     assert_eq!(fs::read_to_string(system.path().join("file")).unwrap(), "system");
     assert_eq!(scratch.read("work/sealed/file"), "sealed");
+}
+
+#[test]
+fn a_write_past_the_hosts_file_size_limit_fails_in_the_guest() {
+    let kernel = need!(Kernel::find(Series::V6_12));
+    let scratch = Scratch::new();
+    fs::File::create(scratch.join("disk")).unwrap().set_len(1 << 30).unwrap();
+    let mut shell = Command::new("sh");
+    shell.args(["-c", r#"ulimit -f 400000; exec "$0" "$@""#]).arg(perfvisor());
+    let write = "dd if=/dev/zero bs=1M seek=1000 count=1 conv=fsync,notrunc";
+    Vm::with_process(shell)
+        .dir(scratch.path())
+        .args(["--disk", "disk", "--kernel"])
+        .arg(kernel.image())
+        .shell(&format!("! {write} of=file && ! {write} of=/dev/vda"))
+        .run()
+        .success()
+        .stderr_has("File too large")
+        .stderr_has("Input/output error");
 }

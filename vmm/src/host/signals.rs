@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXFSZ};
 use signal_hook::{flag, low_level};
 
 /// Catches the signals that would kill the process. Its descriptor is readable once one has come.
@@ -42,6 +42,13 @@ impl AsRawFd for Signals {
     fn as_raw_fd(&self) -> RawFd {
         self.wake_ups.as_raw_fd()
     }
+}
+
+/// Makes a write past `ulimit -f` an ordinary error. Otherwise a guest could kill the process
+/// through a disk, a share or the console.
+pub fn survive_file_size_limit() -> io::Result<()> {
+    // Unlike ignoring it, catching it is not passed on to the programs that we run.
+    flag::register(SIGXFSZ, Arc::default()).map(drop)
 }
 
 /// Ends the process by `signal`, so that a shell breaks out of the loop or script that ran it.
