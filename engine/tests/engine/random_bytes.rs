@@ -52,6 +52,15 @@ fn random_instruction(rng: &mut Rng, bitness: u32) -> Vec<u8> {
         &[], &[], &[], &[], &[0x0F], &[0x0F], &[0x0F], &[0x0F, 0x00], &[0x0F, 0x01], &[0x0F, 0x38],
         &[0x0F, 0x3A], &[0x0F, 0xAE], &[0x0F, 0xC7], &[0xC4, 0xE2], &[0xC5], &[0xFF],
     ];
+    /// WRMSR, RDMSR, moves to CR0, CR4 and DR7, XSETBV, SYSCALL, SYSRET and IRET.
+    #[rustfmt::skip]
+    const SYSTEM: &[&[u8]] = &[
+        &[0x0F, 0x30], &[0x0F, 0x32], &[0x0F, 0x22, 0xC0], &[0x0F, 0x22, 0xE0], &[0x0F, 0x23, 0xF8],
+        &[0x0F, 0x01, 0xD1], &[0x0F, 0x05], &[0x48, 0x0F, 0x07], &[0x48, 0xCF],
+    ];
+    if rng.u8(..16) == 0 {
+        return rng.choice(SYSTEM).unwrap().to_vec();
+    }
     loop {
         let mut bytes: Vec<u8> = (0..rng.u8(..3)).map(|_| *rng.choice(PREFIXES).unwrap()).collect();
         bytes.extend(*rng.choice(ESCAPES).unwrap());
@@ -68,9 +77,14 @@ fn random_instruction(rng: &mut Rng, bitness: u32) -> Vec<u8> {
 
 /// A value that is likely to mean something: an address, a selector, an MSR or an extreme.
 fn operand(rng: &mut Rng) -> u64 {
-    const MSRS: &[u64] = &[0xC1, 0x174, 0x186, 0x1D9, 0x309, 0x38D, 0xDA0, 0x14CE, 0xC000_0080];
+    #[rustfmt::skip]
+    const MSRS: &[u64] = &[
+        0xC1, 0x174, 0x186, 0x1D9, 0x277, 0x309, 0x38D, 0xDA0, 0x14CE,
+        0xC000_0080, 0xC000_0082, 0xC000_0100, 0xC000_0101,
+    ];
     const PLACES: &[u64] = &[GDT, IDT, PML4, CODE, DATA + PAGE, RAM_SIZE, 1 << 32, 1 << 47, 0];
-    match rng.u8(..8) {
+    match rng.u8(..9) {
+        8 => [cr0::PE | cr0::PG, cr4::PAE, efer::LME, 0][rng.usize(..4)] ^ 1 << rng.u8(..32),
         0 => rng.choice(MSRS).unwrap() + rng.u64(..3),
         1 => rng.u64(..0x60),
         2 => rng.choice(PLACES).unwrap().wrapping_add_signed(rng.i64(-0x10..0x10)),
@@ -120,7 +134,7 @@ fn run_machine(
     mnemonics: &mut BTreeSet<iced_x86::Mnemonic>,
 ) -> u64 {
     let mut guest = Guest::new();
-    let mut bulk = rng.fork();
+    let (mut bulk, xcr0) = (rng.fork(), guest.cpu.state.xcr0);
     let base = starting_state(rng, &guest.cpu.state, mode, ring);
     let mut starts = Vec::new();
     let mut code = Vec::new();
@@ -152,7 +166,10 @@ fn run_machine(
         guest.cpu.flush_tlb();
         guest.board.interrupt = (rng.u8(..32) == 0).then(|| rng.u8(16..));
         let before = guest.cpu.instructions();
+        let was_valid = guest.cpu.state.invalid_register(xcr0).is_none();
         guest.cpu.run(&mut guest.board, BUDGET);
+        // A guest that could reach such a state could not be saved.
+        assert_eq!(guest.cpu.state.invalid_register(xcr0).filter(|_| was_valid), None);
         assert!(guest.cpu.instructions() - before <= BUDGET, "the budget was overrun");
     }
     guest.cpu.instructions()
