@@ -178,7 +178,8 @@ impl<D: Device> Hostile<D> {
     }
 }
 
-/// Returns how many times the device filled a buffer, as do the next three.
+/// Requests that must not resize the image, nor change one that is read-only. Like the next three,
+/// it returns how many times the device filled a buffer.
 pub fn fuzz_block(input: &[u8]) -> usize {
     let mut rng = Rng::from_bytes(input);
     let contents = [0x5A; SECTORS as usize * 512];
@@ -199,6 +200,7 @@ pub fn fuzz_block(input: &[u8]) -> usize {
     filled
 }
 
+/// Frames of any kind, both ways.
 pub fn fuzz_net(input: &[u8]) -> usize {
     let (device, tap) = net::device();
     tap.set_nonblocking(true).unwrap();
@@ -215,6 +217,7 @@ pub fn fuzz_net(input: &[u8]) -> usize {
     })
 }
 
+/// Control messages and data, while the host reads, writes and hangs up.
 pub fn fuzz_console(input: &[u8]) -> usize {
     let (port, mut host) = Port::new().unwrap();
     host.set_nonblocking(true).unwrap();
@@ -229,6 +232,7 @@ pub fn fuzz_console(input: &[u8]) -> usize {
     })
 }
 
+/// Buffers of any shape.
 pub fn fuzz_entropy(input: &[u8]) -> usize {
     Hostile::run(Entropy, &mut Rng::from_bytes(input), |rng| vec![0; rng.usize(..4)], |_| {})
 }
