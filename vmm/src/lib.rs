@@ -3,7 +3,7 @@
 //! This is a library only so that fuzz targets can link it. It is no API: keep its modules private.
 #![cfg_attr(test, allow(clippy::disallowed_methods, reason = "tests are not confined"))]
 // Fuzz targets link the test modules for their harnesses, and leave the rest of them unused.
-#![cfg_attr(feature = "fuzzing", allow(unused))]
+#![cfg_attr(feature = "fuzzing", allow(unused, clippy::disallowed_methods))]
 
 mod accel;
 mod api;
