@@ -1,13 +1,14 @@
 //! What profiling from the host costs: time, memory, and a client that stops reading.
 
 use std::io::Read;
+use std::thread;
 use std::time::Duration;
-use std::{fs, thread};
 
 use perfvisor_tests::builtin::Measured;
 use perfvisor_tests::fleet::{Answer, Folded, connect, send_get};
 use perfvisor_tests::{Kernel, Missing, Scratch, Series, Vm, kvm};
 
+use crate::footprint::own_memory;
 use crate::kvm::ROUNDS;
 use crate::paired::{Bench, Spread, side_by_side};
 
@@ -59,17 +60,6 @@ pub fn overhead(bench: &mut Bench) -> Result<(), Missing> {
     Ok(())
 }
 
-/// The VMM's own memory: all that is resident, but for the guest's RAM.
-fn own_kibibytes(pid: u32, guest_kibibytes: u64) -> f64 {
-    let maps = fs::read_to_string(format!("/proc/{pid}/smaps")).unwrap();
-    let field = |name: &'static str| {
-        let values = maps.lines().filter_map(move |line| line.strip_prefix(name));
-        values.map(|value| value.trim_end_matches("kB").trim().parse::<u64>().unwrap())
-    };
-    let own = field("Size:").zip(field("Rss:")).filter(|&(size, _)| size < guest_kibibytes);
-    own.map(|(_, resident)| resident as f64).sum()
-}
-
 pub fn memory(bench: &mut Bench) -> Result<(), Missing> {
     let kernel = Kernel::find(Series::V6_12)?;
     println!("\nfleet: memory of a VM that starts processes, is profiled to files and is scraped");
@@ -84,7 +74,7 @@ pub fn memory(bench: &mut Bench) -> Result<(), Missing> {
     let target = format!("/debug/pprof/profile?seconds={}", USUAL_RUN.as_secs());
     let sizes = [(); 11].map(|()| {
         assert_eq!(Answer::get(connect(&scratch.join("api")), &target).status, 200);
-        let size = own_kibibytes(vm.id(), 512 << 10) / 1024.0;
+        let size = own_memory(vm.id()).expect("the VM is running");
         eprintln!("  {size:.1} MiB");
         size
     });

@@ -2,6 +2,7 @@
 
 mod boot;
 mod fleet;
+mod footprint;
 mod gpu;
 mod jobs;
 mod kvm;

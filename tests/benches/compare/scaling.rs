@@ -1,32 +1,16 @@
 //! How the engine's time and memory grow: with vCPUs, with a run's length and with the code's size.
 
 use std::fmt::Write;
-use std::fs;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use perfvisor_tests::{Kernel, Missing, Series, Vm, kvm};
 
+use crate::footprint::own_memory;
 use crate::jobs::{BZIP2, GCC, Job, Timing, Workshop, timings};
 use crate::paired::{Bench, Spread};
 
-/// Guest RAM is the one mapping of this size, in KiB.
-const GUEST_RAM: u64 = 512 << 10;
 const MEMORY_LIMIT: f64 = 128.0;
-
-/// The VMM's memory beyond guest RAM, in MiB. The code cache is mapped twice and counts once.
-fn own_memory(pid: u32) -> Option<f64> {
-    let (mut size, mut total) = (0, 0);
-    for line in fs::read_to_string(format!("/proc/{pid}/smaps")).ok()?.lines() {
-        let kib = || line.split_whitespace().nth(1)?.parse::<u64>().ok();
-        if line.starts_with("Size:") {
-            size = kib()?;
-        } else if line.starts_with("Pss:") && size != GUEST_RAM {
-            total += kib()?;
-        }
-    }
-    (total != 0).then_some(total as f64 / 1024.0)
-}
 
 /// Runs `vm`, and returns its output and the most memory of its own that it was seen to hold.
 fn watch(vm: Vm) -> (String, f64) {
