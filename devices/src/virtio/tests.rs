@@ -4,6 +4,7 @@ mod block;
 mod net;
 pub mod random;
 mod snapshots;
+mod worker;
 
 use std::io::{Read, Write};
 use std::sync::{Arc, mpsc};

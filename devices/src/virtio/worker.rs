@@ -122,6 +122,7 @@ impl Worker {
 impl Drop for Worker {
     // The thread is not joined: it may be stuck in a call to a host file system.
     fn drop(&mut self) {
+        self.0.is_paused.store(true, Ordering::Relaxed);
         self.0.is_abandoned.store(true, Ordering::Release);
         self.wake();
     }

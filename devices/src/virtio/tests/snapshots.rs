@@ -37,6 +37,8 @@ impl Driver {
 
     /// Goes on with `device` in the place of the one that it had.
     fn restore(&mut self, device: impl Device, section: &Section) -> Result<(), StateError> {
+        // The two share RAM, so the old one has to finish its turn.
+        lock(&self.transport).pause();
         (self.transport, self.interrupts) = plug_in(device, &self.ram);
         let mut transport = lock(&self.transport);
         transport.pause();
