@@ -11,7 +11,7 @@ use crate::support::guest::Guest;
 use crate::support::host::HostCpu;
 use crate::support::program::Program;
 use crate::support::seeds;
-use crate::support::state::{MXCSR, Outcome, UserState};
+use crate::support::state::{FCW, MXCSR, Outcome, ST, UserState, XMM};
 
 /// Failures past this many are only counted.
 const REPORTED: usize = 12;
@@ -21,8 +21,11 @@ fn compare(program: &Program, host: &Outcome, engine: Result<Outcome, Exit>) -> 
     let differences = match engine {
         Err(exit) => format!("  the engine stopped: {exit:?}\n"),
         Ok(mut engine) => {
-            if host.vector == Exception::XM {
-                excuse_simd_flags(program, host, &mut engine);
+            let faulting = program.instructions().find(|instruction| instruction.ip() == host.rip);
+            match (host.vector, faulting.map(|instruction| instruction.mnemonic())) {
+                (Exception::XM, Some(mnemonic)) => excuse_simd_flags(mnemonic, host, &mut engine),
+                (Exception::GP, Some(M::Xrstor | M::Xrstor64)) => excuse_x87(host, &mut engine),
+                _ => {}
             }
             host.differences(&engine, program.undefined_flags_at(host.rip))
         }
@@ -31,13 +34,12 @@ fn compare(program: &Program, host: &Outcome, engine: Result<Outcome, Exit>) -> 
 }
 
 /// The engine finds unmasked SIMD exceptions by running masked, which hides two things.
-fn excuse_simd_flags(program: &Program, host: &Outcome, engine: &mut Outcome) {
+fn excuse_simd_flags(faulting: M, host: &Outcome, engine: &mut Outcome) {
     const OVERFLOW_AND_UNDERFLOW: u8 = 0x18;
     const PRECISION: u8 = 0x20;
     const ALL: u8 = 0x3F;
-    let faulting = program.instructions().find(|instruction| instruction.ip() == host.rip).unwrap();
     let flags = host.state.fpu[MXCSR];
-    let excused = match faulting.mnemonic() {
+    let excused = match faulting {
         // The step at which a dot product stops.
         M::Dpps | M::Dppd | M::Vdpps | M::Vdppd => ALL,
         // Whether a result that is out of range would be exact with an unbounded exponent.
@@ -45,6 +47,14 @@ fn excuse_simd_flags(program: &Program, host: &Outcome, engine: &mut Outcome) {
         _ => 0,
     };
     engine.state.fpu[MXCSR] = engine.state.fpu[MXCSR] & !excused | flags & excused;
+}
+
+/// An XRSTOR that refuses its MXCSR has by then loaded the x87 state on Intel's cores. On AMD's,
+/// and in the engine, it has loaded nothing.
+fn excuse_x87(host: &Outcome, engine: &mut Outcome) {
+    for part in [FCW..MXCSR, ST..XMM] {
+        engine.state.fpu[part.clone()].copy_from_slice(&host.state.fpu[part]);
+    }
 }
 
 /// Runs every encoding in `family` once for each seed. Each must agree, and be seen to retire.
