@@ -21,10 +21,15 @@ fn compare(program: &Program, host: &Outcome, engine: Result<Outcome, Exit>) -> 
     let differences = match engine {
         Err(exit) => format!("  the engine stopped: {exit:?}\n"),
         Ok(mut engine) => {
-            let faulting = program.instructions().find(|instruction| instruction.ip() == host.rip);
-            match (host.vector, faulting.map(|instruction| instruction.mnemonic())) {
-                (Exception::XM, Some(mnemonic)) => excuse_simd_flags(mnemonic, host, &mut engine),
-                (Exception::GP, Some(M::Xrstor | M::Xrstor64)) => excuse_x87(host, &mut engine),
+            let faulting = || {
+                let found = program.instructions().find(|instruction| instruction.ip() == host.rip);
+                found.map(|instruction| instruction.mnemonic())
+            };
+            match host.vector {
+                Exception::XM => excuse_simd_flags(faulting().unwrap(), host, &mut engine),
+                Exception::GP if matches!(faulting(), Some(M::Xrstor | M::Xrstor64)) => {
+                    excuse_x87(host, &mut engine);
+                }
                 _ => {}
             }
             host.differences(&engine, program.undefined_flags_at(host.rip))
@@ -52,6 +57,10 @@ fn excuse_simd_flags(faulting: M, host: &Outcome, engine: &mut Outcome) {
 /// An XRSTOR that refuses its MXCSR has by then loaded the x87 state on Intel's cores. On AMD's,
 /// and in the engine, it has loaded nothing.
 fn excuse_x87(host: &Outcome, engine: &mut Outcome) {
+    let is_intel = std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu";
+    if !is_intel {
+        return;
+    }
     for part in [FCW..MXCSR, ST..XMM] {
         engine.state.fpu[part.clone()].copy_from_slice(&host.state.fpu[part]);
     }
