@@ -47,6 +47,10 @@ impl LbrEntry {
         }
     }
 
+    fn to_words(self) -> [[u8; 8]; 3] {
+        [self.from.to_le_bytes(), self.to.to_le_bytes(), self.info.to_le_bytes()]
+    }
+
     fn from_words(&[from, to, info]: &[[u8; 8]; 3]) -> Self {
         let [from, to, info] = [from, to, info].map(u64::from_le_bytes);
         Self { from: canonical(from), to: canonical(to), info }
@@ -226,13 +230,12 @@ impl LbrComponent for LbrStack {
     }
 
     fn save_state(&mut self, bytes: &mut [u8]) -> Result<(), Fault> {
-        let bytes = bytes.get_mut(..self.state_len()).ok_or(Fault::AreaTooShort)?;
-        let records = std::iter::once(self.last_event).chain(self.entries());
-        let values = [self.control, self.depth as u64]
-            .into_iter()
-            .chain(records.flat_map(|entry| [entry.from, entry.to, entry.info]));
-        for (word, value) in bytes.as_chunks_mut().0.iter_mut().zip(values) {
-            *word = value.to_le_bytes();
+        let words = bytes.get_mut(..self.state_len()).ok_or(Fault::AreaTooShort)?.as_chunks_mut().0;
+        (words[0], words[1]) = (self.control.to_le_bytes(), (self.depth as u64).to_le_bytes());
+        let records = words[2..].as_chunks_mut().0;
+        records[0] = self.last_event.to_words();
+        for (record, entry) in records[1..].iter_mut().zip(self.entries()) {
+            *record = entry.to_words();
         }
         Ok(())
     }

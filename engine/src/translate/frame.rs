@@ -227,7 +227,7 @@ impl Frame {
             }
         }
         self.gpr = state.gpr;
-        self.spilled = SPILLED.map(|guest| state.gpr[guest]);
+        self.spilled.iter_mut().zip(SPILLED).for_each(|(value, guest)| *value = state.gpr[guest]);
         self.status_flags = (state.rflags & 0xFF) << 8 | u64::from(state.flag(OF));
         self.interrupt_flag = state.rflags & IF;
         self.direction_flag = state.rflags & DF;
