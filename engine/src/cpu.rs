@@ -9,6 +9,7 @@ use vpmu::Vpmu;
 use crate::bits::seg;
 use crate::code::CodeCache;
 use crate::counting::Tally;
+use crate::memory::evidence::Evidence;
 use crate::memory::tlb::Tlb;
 use crate::memory::watch::Watcher;
 use crate::{BranchTap, CpuState, Exception, Handover, Platform, Ram, Stops, Translation, fpu};
@@ -34,6 +35,7 @@ pub struct Cpu {
     pub(crate) ram: Arc<Ram>,
     pub(crate) watcher: Arc<Watcher>,
     pub(crate) tlb: Tlb,
+    pub(crate) evidence: Evidence,
     /// Taken out while the vCPU runs, since instructions are borrowed from it.
     pub(crate) code: Option<Box<CodeCache>>,
     pub(crate) host_fpu: fpu::Host,
@@ -70,6 +72,7 @@ impl Cpu {
             apic_id,
             watcher: ram.watch.register(),
             tlb: Tlb::new(ram.pages()),
+            evidence: Evidence::default(),
             ram,
             code: None,
             tally: Tally::default(),
@@ -121,7 +124,7 @@ impl Cpu {
         self.state.rip = 0;
     }
 
-    /// Forgets every cached address translation. Call it after another executor ran this vCPU.
+    /// Forgets every cached address translation.
     pub fn flush_tlb(&mut self) {
         self.tlb.flush_all();
     }
@@ -132,6 +135,22 @@ impl Cpu {
     pub fn distrust_code(&mut self) {
         if let Some(code) = &mut self.code {
             code.distrust(&mut self.tlb);
+        }
+    }
+
+    /// Catches up with whatever another executor has done to this vCPU's registers and to memory.
+    ///
+    /// This is [`flush_tlb`](Self::flush_tlb) and [`distrust_code`](Self::distrust_code), but it
+    /// keeps what it can quickly show to be unchanged since the last call.
+    pub fn revalidate(&mut self) {
+        // This is the check that the IRET at the end of the last sample asked for.
+        self.serialized = false;
+        if !self.evidence.holds(&self.state) {
+            self.flush_tlb();
+            self.evidence.begin(&self.state);
+            self.distrust_code();
+        } else if let Some(code) = &mut self.code {
+            code.recheck(&self.ram, &mut self.tlb);
         }
     }
 

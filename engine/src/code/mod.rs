@@ -12,7 +12,7 @@ use crate::cpu::Core;
 use crate::interpret::Outcome;
 use crate::memory::tlb::Tlb;
 use crate::translate::{LONGEST_TRANSLATION, Translator};
-use crate::{Cpu, Translation};
+use crate::{Cpu, Ram, Translation};
 
 /// A slice ends at the first block boundary after this many instructions, for a poll.
 pub(crate) const POLL_INTERVAL: u64 = 4096;
@@ -65,6 +65,10 @@ impl CodeCache {
 
     pub fn distrust(&mut self, tlb: &mut Tlb) {
         self.blocks.pages.distrust(tlb);
+    }
+
+    pub fn recheck(&mut self, ram: &Ram, tlb: &mut Tlb) {
+        self.blocks.pages.recheck(ram, tlb);
     }
 
     /// Runs a slice.

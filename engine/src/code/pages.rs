@@ -8,8 +8,7 @@ use rustc_hash::FxHashMap;
 use crate::Cpu;
 use crate::cpu::Core;
 use crate::fault::Fault;
-
-use crate::memory::ram::Ram;
+use crate::memory::ram::{HostPtr, Ram};
 use crate::memory::tlb::{BANKS, Tlb, bank_of};
 use crate::memory::watch::{LINE_SIZE, Notice};
 use crate::memory::{Access, PAGE_MASK, PAGE_SHIFT, Privilege, left_in_page};
@@ -17,6 +16,8 @@ use crate::memory::{Access, PAGE_MASK, PAGE_SHIFT, Privilege, left_in_page};
 /// Every page is forgotten when there are copies of this many lines, or pages have been numbered.
 const LINE_LIMIT: usize = 160 * 1024;
 const SERIAL_LIMIT: usize = 256 * 1024;
+/// With this many pages in use, each is compared when it is next run, since many will not be.
+const EAGER_LIMIT: usize = 96;
 
 /// Names an instruction: its page's number, then its offset in the page. From the top, a page's
 /// number holds its serial number, its bank of the TLB and its code width. No key is zero.
@@ -85,16 +86,27 @@ struct Page {
 
 impl Page {
     fn matches(&self, ram: &Ram, frame: u64) -> bool {
-        let lines = (0..64).filter(|line| self.lines & 1 << line != 0);
-        lines.zip(&self.copies).all(|(line, copy)| read_line(ram, frame, line) == *copy)
+        // Both sides are usually cold. With no branch on what is read, the misses overlap.
+        let (page, mut lines, mut differences) = (host_page(ram, frame), self.lines, 0);
+        for copy in &self.copies {
+            let line = read_line(page, lines.trailing_zeros() as usize);
+            lines &= lines - 1;
+            for (now, then) in line.as_chunks().0.iter().zip(copy.as_chunks().0) {
+                differences |= u64::from_ne_bytes(*now) ^ u64::from_ne_bytes(*then);
+            }
+        }
+        differences == 0
     }
 }
 
-fn read_line(ram: &Ram, frame: u64, line: usize) -> [u8; LINE_SIZE] {
+fn host_page(ram: &Ram, frame: u64) -> HostPtr {
+    ram.host(frame << PAGE_SHIFT).expect("only RAM is known as code")
+}
+
+#[inline(always)]
+fn read_line(page: HostPtr, line: usize) -> [u8; LINE_SIZE] {
     let mut bytes = [0; LINE_SIZE];
-    if let Some(host) = ram.host(frame << PAGE_SHIFT | (line * LINE_SIZE) as u64) {
-        host.read(&mut bytes);
-    }
+    page.at(line * LINE_SIZE).read(&mut bytes);
     bytes
 }
 
@@ -106,6 +118,8 @@ pub(super) struct Pages {
     copied_lines: usize,
     /// Moves on whenever memory may have changed unseen.
     trust: u64,
+    /// The frames that have been trusted since then, and so may be in the TLB, up to the limit.
+    in_use: Vec<u64>,
     /// Frames that other vCPUs may still be writing through their TLBs, each with the epoch that
     /// they must all reach before that ends.
     unsettled: Vec<(u64, u64)>,
@@ -126,7 +140,20 @@ impl Pages {
 
     pub fn distrust(&mut self, tlb: &mut Tlb) {
         self.trust += 1;
+        self.in_use.clear();
         tlb.flush_code();
+    }
+
+    /// As `distrust`, but the TLB keeps its code if that is little and has not changed.
+    pub fn recheck(&mut self, ram: &Ram, tlb: &mut Tlb) {
+        self.trust += 1;
+        let renew = |frame: &u64| {
+            let page = self.by_frame.get_mut(frame).filter(|page| page.matches(ram, *frame));
+            page.map(|page| page.trusted_at = self.trust).is_some()
+        };
+        if self.in_use.len() == EAGER_LIMIT || !self.in_use.iter().all(renew) {
+            self.distrust(tlb);
+        }
     }
 
     #[inline]
@@ -192,19 +219,29 @@ impl Pages {
         // An open bus reads as all ones, which is no instruction.
         Fault::UD.unless(core.ram.host(translation.physical).is_some())?;
         let frame = translation.physical >> PAGE_SHIFT;
-        if let Some(page) = self.by_frame.get_mut(&frame)
-            && std::mem::replace(&mut page.trusted_at, self.trust) != self.trust
-            && !page.matches(&core.ram, frame)
-        {
-            self.forget(&mut core.tlb, frame);
+        let serial = match self.by_frame.get(&frame) {
+            Some(page) if page.trusted_at == self.trust => page.serial,
+            _ => self.admit(core, frame),
+        };
+        let number = Key::page_number(serial, privilege, core.state.bitness());
+        core.tlb.insert_code(translation.source, number);
+        Ok(Key::new(number, linear))
+    }
+
+    /// Trusts a page that is new or may have changed, and returns its serial number.
+    fn admit(&mut self, cpu: &mut Cpu, frame: u64) -> usize {
+        if self.by_frame.get(&frame).is_some_and(|page| !page.matches(&cpu.ram, frame)) {
+            self.forget(&mut cpu.tlb, frame);
+        }
+        if self.in_use.len() < EAGER_LIMIT {
+            self.in_use.push(frame);
         }
         let page = self.by_frame.entry(frame).or_insert_with(|| {
             self.frames.push(frame);
-            Page { serial: self.frames.len() - 1, trusted_at: self.trust, ..Page::default() }
+            Page { serial: self.frames.len() - 1, ..Page::default() }
         });
-        let number = Key::page_number(page.serial, privilege, core.state.bitness());
-        core.tlb.insert_code(translation.source, number);
-        Ok(Key::new(number, linear))
+        page.trusted_at = self.trust;
+        page.serial
     }
 
     /// The bytes from `key` to the end of its line, which is watched from now on.
@@ -222,7 +259,7 @@ impl Pages {
             page.lines |= 1 << line;
             // Doubling would waste a third of the memory that these take.
             page.copies.reserve_exact(usize::from(page.copies.len().is_multiple_of(4)) * 4);
-            page.copies.insert(rank, read_line(&cpu.ram, frame, line));
+            page.copies.insert(rank, read_line(host_page(&cpu.ram, frame), line));
             self.copied_lines += 1;
         }
         &page.copies[rank][key.offset() % LINE_SIZE..]

@@ -1,6 +1,7 @@
 //! From a linear address to bytes: paging, the TLB, RAM, and the watch on pages that hold code.
 
 mod access;
+pub(crate) mod evidence;
 pub(crate) mod paging;
 pub(crate) mod ram;
 pub(crate) mod tlb;

@@ -37,7 +37,7 @@ struct Walk {
     page_shift: u32,
     /// WRITABLE and USER if every level has them; NO_EXECUTE if any has; the leaf's other bits.
     rights: u64,
-    /// The entries that were used, and the values read from them. The leaf is last.
+    /// The entries that were used, and their values. The leaf is last.
     entries: [Option<(HostPtr, u64)>; 4],
     entry_size: u8,
 }
@@ -96,7 +96,7 @@ impl Cpu {
     ) -> Result<Translation, Fault> {
         Fault::GP.unless(is_canonical(linear))?;
         let cause = loop {
-            let walk = match self.walk(linear) {
+            let mut walk = match self.walk(linear) {
                 Ok(walk) => walk,
                 Err(cause) => break cause,
             };
@@ -106,12 +106,12 @@ impl Cpu {
             if !walk.set_accessed(access == Access::Write) {
                 continue;
             }
+            self.evidence.add(&self.state, walk.entries.iter().flatten().copied());
             let dirty = access == Access::Write || walk.rights & DIRTY != 0;
             let global = walk.rights & GLOBAL != 0 && self.state.cr4 & cr4::PGE != 0;
             return Ok(Translation {
                 physical: walk.physical,
                 source: Source { linear, privilege, global, page_shift: walk.page_shift },
-
                 cache_writes: dirty && self.permits(walk.rights, Access::Write, privilege),
             });
         };
@@ -209,11 +209,11 @@ impl Cpu {
 
 impl Walk {
     /// Sets the accessed bits and perhaps the dirty one. Fails if an entry has changed since.
-    fn set_accessed(&self, dirty: bool) -> bool {
+    fn set_accessed(&mut self, dirty: bool) -> bool {
         let mut bits = if dirty { ACCESSED | DIRTY } else { ACCESSED };
-        for &(host, entry) in self.entries.iter().rev().flatten() {
-            if entry & bits != bits && !host.compare_exchange(self.entry_size, entry, entry | bits)
-            {
+        for (host, entry) in self.entries.iter_mut().rev().flatten() {
+            let old = std::mem::replace(entry, *entry | bits);
+            if old != *entry && !host.compare_exchange(self.entry_size, old, *entry) {
                 return false;
             }
             bits = ACCESSED;

@@ -79,7 +79,7 @@ impl Ram {
 /// One comes only from [`Ram::host`], directly or through the TLB, and is used only by the `Cpu`
 /// that keeps that `Ram` alive. Every access is checked against the page's end. Scalar accesses
 /// are single host instructions, so the guest gets the host's memory ordering, which is its own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct HostPtr(usize);
 
 impl HostPtr {
@@ -92,6 +92,13 @@ impl HostPtr {
 
     pub fn address(self) -> u64 {
         self.0 as u64
+    }
+
+    /// The byte at `offset` in the same page.
+    #[inline(always)]
+    pub fn at(self, offset: usize) -> Self {
+        let mask = PAGE_SIZE as usize - 1;
+        Self(self.0 & !mask | offset & mask)
     }
 
     #[inline(always)]

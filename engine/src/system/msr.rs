@@ -11,6 +11,8 @@ use crate::interpret::Outcome;
 use crate::memory::is_canonical;
 use crate::{Cpu, CpuState, Platform};
 
+const X2APIC_MSRS: std::ops::Range<u32> = 0x800..0x900;
+
 impl CpuState {
     /// The register behind one of the MSRs in [`bits::msr`](crate::bits::msr).
     fn core_msr(&mut self, index: u32) -> Option<&mut u64> {
@@ -104,9 +106,15 @@ pub(super) fn rdmsr(core: &mut Core, _: &Decoded) -> Outcome {
 pub(super) fn wrmsr(core: &mut Core, _: &Decoded) -> Outcome {
     core.require_ring_0()?;
     core.settle_pmu();
-    core.serialize();
     let (index, value) =
         (core.state.gpr[RCX] as u32, core.state.gpr[RDX] << 32 | core.register(RAX, 4));
+    // The x2APIC's registers do not serialise, and here nor do the PMU's: beside vCPUs on KVM, each
+    // of the six writes in a PMI handler would have all of its code compared again.
+    if X2APIC_MSRS.contains(&index) || core.pmu.handles_msr(index) {
+        core.end_slice();
+    } else {
+        core.serialize();
+    }
     Ok(core.cpu.write_msr(core.platform, index, value)?)
 }
 

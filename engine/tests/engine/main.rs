@@ -7,6 +7,7 @@ mod oracle;
 mod paging;
 mod random_bytes;
 mod support;
+mod unseen;
 mod xsave;
 
 const TRANSLATION: perfvisor_engine::Translation = perfvisor_engine::Translation::Off;

@@ -17,6 +17,8 @@ mod paging;
 mod random_bytes;
 #[path = "../engine/support/mod.rs"]
 mod support;
+#[path = "../engine/unseen.rs"]
+mod unseen;
 #[path = "../engine/xsave.rs"]
 mod xsave;
 

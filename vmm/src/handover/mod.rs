@@ -121,8 +121,7 @@ impl Handover {
     ) -> Option<Exit> {
         let start = host_tsc();
         if std::mem::take(&mut self.engine_is_stale) {
-            cpu.flush_tlb();
-            cpu.distrust_code();
+            cpu.revalidate();
         }
         let (mut is_done, was_tapping) = (false, cpu.tap.is_open());
         cpu.handover.filling_stack = self.policy.is_bursting();
@@ -300,8 +299,7 @@ impl Executor for Handover {
 
     fn rest(&mut self, cpu: &mut Cpu) -> Result<Option<RdpmcTrap>> {
         if std::mem::take(&mut self.engine_is_stale) {
-            cpu.flush_tlb();
-            cpu.distrust_code();
+            cpu.revalidate();
         }
         Ok(self.rdpmc_trap.take())
     }

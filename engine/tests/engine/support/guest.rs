@@ -127,7 +127,7 @@ pub struct Guest {
     pub cpu: Cpu,
     pub board: Board,
     memory: GuestMemoryMmap,
-    ram: Arc<Ram>,
+    pub ram: Arc<Ram>,
     model: CpuModel,
     next_table: u64,
 }
@@ -208,8 +208,13 @@ impl Guest {
 
     /// Writes RAM as a device does.
     pub fn write(&self, physical: u64, bytes: &[u8]) {
-        self.memory.write_slice(bytes, GuestAddress(physical)).unwrap();
+        self.write_unseen(physical, bytes);
         self.ram.note_write(physical, bytes.len());
+    }
+
+    /// Writes RAM as a vCPU on KVM does.
+    pub fn write_unseen(&self, physical: u64, bytes: &[u8]) {
+        self.memory.write_slice(bytes, GuestAddress(physical)).unwrap();
     }
 
     pub fn write_u64(&self, physical: u64, value: u64) {
