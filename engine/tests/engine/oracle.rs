@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use choices::Rng;
-use iced_x86::{Code, Mnemonic as M};
+use iced_x86::{Code, Instruction, Mnemonic as M, Register};
 use perfvisor_engine::{Exception, Exit};
 
 use crate::support::catalog::Family;
@@ -11,7 +11,9 @@ use crate::support::guest::Guest;
 use crate::support::host::HostCpu;
 use crate::support::program::Program;
 use crate::support::seeds;
-use crate::support::state::{FCW, MXCSR, Outcome, ST, UserState, XMM};
+use crate::support::state::{
+    DATA, FCW, GS_BASE, MXCSR, Outcome, ST, UserState, XMM, XSTATE_BV, YMM_UPPER,
+};
 
 /// Failures past this many are only counted.
 const REPORTED: usize = 12;
@@ -21,13 +23,14 @@ fn compare(program: &Program, host: &Outcome, engine: Result<Outcome, Exit>) -> 
     let differences = match engine {
         Err(exit) => format!("  the engine stopped: {exit:?}\n"),
         Ok(mut engine) => {
-            let faulting = || {
-                let found = program.instructions().find(|instruction| instruction.ip() == host.rip);
-                found.map(|instruction| instruction.mnemonic())
-            };
+            let faulting = || program.instructions().find(|it| it.ip() == host.rip);
             match host.vector {
-                Exception::XM => excuse_simd_flags(faulting().unwrap(), host, &mut engine),
-                Exception::GP if matches!(faulting(), Some(M::Xrstor | M::Xrstor64)) => {
+                Exception::XM => {
+                    excuse_simd_flags(faulting().unwrap().mnemonic(), host, &mut engine)
+                }
+                Exception::GP
+                    if faulting().and_then(|it| refuses_only_mxcsr(&it, host)) == Some(true) =>
+                {
                     excuse_x87(host, &mut engine);
                 }
                 _ => {}
@@ -52,6 +55,19 @@ fn excuse_simd_flags(faulting: M, host: &Outcome, engine: &mut Outcome) {
         _ => 0,
     };
     engine.state.fpu[MXCSR] = engine.state.fpu[MXCSR] & !excused | flags & excused;
+}
+
+/// Whether this is an XRSTOR of an aligned area with a good header, which leaves one cause of #GP.
+fn refuses_only_mxcsr(faulting: &Instruction, host: &Outcome) -> Option<bool> {
+    matches!(faulting.mnemonic(), M::Xrstor | M::Xrstor64).then_some(())?;
+    let address = faulting.virtual_address(0, 0, |register, _, _| match register {
+        Register::GS => Some(GS_BASE),
+        _ if register.is_segment_register() => Some(0),
+        _ => Some(host.state.gpr[register.full_register().number()]),
+    })?;
+    let area = host.state.data.get(address.checked_sub(DATA)? as usize..)?;
+    let (components, reserved) = area.get(XSTATE_BV..YMM_UPPER)?.split_first()?;
+    Some(address % 64 == 0 && *components < 8 && reserved.iter().all(|&byte| byte == 0))
 }
 
 /// An XRSTOR that refuses its MXCSR has by then loaded the x87 state on Intel's cores. On AMD's,
