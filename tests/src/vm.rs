@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-use crate::{Kernel, Output, perfvisor};
+use crate::{Kernel, Missing, Output, perfvisor, tool};
 
 /// A limit that only a hang reaches, even on a loaded machine.
 const DEFAULT_LIMIT: Duration = Duration::from_secs(600);
@@ -48,6 +48,16 @@ impl Vm {
             limit: DEFAULT_LIMIT,
             files: TempDir::with_prefix("perfvisor-vm-").expect("a temporary folder"),
         }
+    }
+
+    /// `perfvisor` under strace, whose `options` can make its system calls fail or stall.
+    pub fn traced(options: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<Self, Missing> {
+        let strace = tool("strace")?;
+        if !host(Command::new(&strace).arg("true")).status().success() {
+            return Err(Missing::on_this_host("strace may not trace here"));
+        }
+        let vm = Self::with_process(Command::new(strace));
+        Ok(vm.args(["-f", "-qq", "--seccomp-bpf", "--signal=none"]).args(options).arg(perfvisor()))
     }
 
     /// `perfvisor --kernel KERNEL`, with the serial console kept for [`Output::console`].

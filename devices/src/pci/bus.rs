@@ -146,6 +146,11 @@ impl PciBus {
         self.slots.iter().for_each(|device| lock(device).pause());
     }
 
+    /// Whether some paused device has yet to come to rest.
+    pub fn is_busy(&self) -> bool {
+        self.slots.iter().any(|device| lock(device).is_busy())
+    }
+
     /// Resumes every device.
     pub fn resume(&self) {
         self.slots.iter().for_each(|device| lock(device).resume());

@@ -36,12 +36,18 @@ pub trait PciDevice: Send {
     /// Serves a write to a BAR made by [`ConfigSpace::add_bar`].
     fn write_bar(&mut self, bar: usize, offset: u64, data: &[u8]);
 
-    /// Stops the device's own threads. From its return until [`resume`](Self::resume), the device
-    /// writes no guest memory, sends no interrupt and changes none of its state by itself.
+    /// Stops the device's own threads. From when it is [no longer busy](Self::is_busy) until
+    /// [`resume`](Self::resume), the device writes no guest memory, sends no interrupt and changes
+    /// none of its state by itself.
     ///
     /// No vCPU runs meanwhile, except for a debugger's single steps, whose BAR accesses must not
     /// wait for the pause to end.
     fn pause(&mut self);
+
+    /// Whether a paused device has yet to finish work that depends on the host.
+    fn is_busy(&self) -> bool {
+        false
+    }
 
     /// Ends a pause, and takes up whatever work is waiting.
     fn resume(&mut self);

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU16, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
@@ -80,10 +80,14 @@ impl Worker {
         self.0.wake();
     }
 
-    /// Waits for the turn that is under way. No other begins until [`resume`](Self::resume).
+    /// No turn begins until [`resume`](Self::resume).
     pub fn pause(&self) {
         self.0.is_paused.store(true, Ordering::Relaxed);
-        drop(lock(&self.0.session));
+    }
+
+    /// Whether a turn is under way. It lasts as long as the host's file system takes.
+    pub fn is_busy(&self) -> bool {
+        matches!(self.0.session.try_lock(), Err(TryLockError::WouldBlock))
     }
 
     pub fn resume(&self) {

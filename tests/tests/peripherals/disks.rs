@@ -4,8 +4,10 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::thread;
+use std::time::Duration;
 
-use perfvisor_tests::{Kernel, Missing, Scratch, Series, Vm, host, need, perfvisor, tool};
+use perfvisor_tests::{Kernel, Missing, Scratch, Series, Vm, host, need, tool};
 use rustix::process::Signal;
 
 use crate::noise;
@@ -76,36 +78,43 @@ fn every_flushed_write_outlives_kill_9_and_the_lock_does_not() {
     with_disk("disk").run().success();
 }
 
+/// A guest that writes and flushes five blocks, while strace does `tampering` to an `fdatasync`.
+fn flush_five_times(scratch: &Scratch, tampering: &str) -> Result<Vm, Missing> {
+    let kernel = Kernel::find(Series::V6_12)?;
+    let (program, image) = (scratch.compile("flushes.c", &[]), sparse_image(scratch, 1 << 20));
+    let inject = format!("--inject=fdatasync:{tampering}");
+    let options = ["-ocalls", "--trace=pwrite64,fdatasync", &inject, "-P", image.to_str().unwrap()];
+    let vm = Vm::traced(options)?.args(["--disk", "disk", "--api", "api", "--kernel"]);
+    let vm = vm.arg(kernel.image()).dir(scratch.path());
+    Ok(vm.command([program.to_str().unwrap(), "/dev/vda", "5"]))
+}
+
 /// The host's page cache outlives the process, so only the call itself shows that a flush is
 /// honoured. strace fails one, and the guest must hear of that at the very same flush.
 #[test]
 fn a_flush_waits_for_fdatasync_and_reports_its_failure() {
-    let (kernel, strace) = (need!(Kernel::find(Series::V6_12)), need!(tool("strace")));
-    let can_trace = host(Command::new(&strace).arg("true")).status().success();
-    need!(can_trace.then_some(()).ok_or(Missing::on_this_host("strace may not trace here")));
     let scratch = Scratch::new();
-    let (program, image) = (scratch.compile("flushes.c", &[]), sparse_image(&scratch, 1 << 20));
-    let mut strace = Command::new(strace);
-    strace.args([
-        "-f",
-        "-qq",
-        "-o",
-        "calls",
-        "-e",
-        "trace=pwrite64,fdatasync",
-        "-e",
-        "signal=none",
-    ]);
-    strace.args(["--seccomp-bpf", "-e", "inject=fdatasync:error=EIO:when=4", "-P"]).arg(&image);
-    strace.arg(perfvisor());
-    let vm = Vm::with_process(strace).args(["--disk", "disk", "--kernel"]).arg(kernel.image());
-    let run = vm.dir(scratch.path()).command([program.to_str().unwrap(), "/dev/vda", "5"]).run();
+    let run = need!(flush_five_times(&scratch, "error=EIO:when=4")).run();
 
     let expected = "flushed 0;\nflushed 1;\nflushed 2;\nerror 5;\nerror 5;\n";
     assert_eq!(run.success().stderr_has("an earlier flush failed").stdout(), expected);
     let log = scratch.read("calls");
     let calls = log.lines().filter_map(|line| line.split_once('(')?.0.rsplit(' ').next());
     assert_eq!(calls.collect::<Vec<_>>(), ["pwrite64", "fdatasync"].repeat(5), "{log}");
+}
+
+#[test]
+fn a_pause_gives_up_on_a_stalled_disk_and_the_guest_goes_on() {
+    let scratch = Scratch::new();
+    let mut vm = need!(flush_five_times(&scratch, "delay_enter=25s:when=2")).spawn();
+    // strace logs a call before it delays it.
+    let calls = || fs::read_to_string(scratch.join("calls")).unwrap_or_default();
+    while calls().matches("fdatasync(").count() < 2 && !vm.has_ended() {
+        thread::sleep(Duration::from_millis(10));
+    }
+    let pause = Vm::new().args(["ctl", "--api", "api", "pause"]).dir(scratch.path()).run();
+    pause.exits(125).stderr_has("check the host's storage");
+    assert_eq!(vm.wait().success().stdout().matches("flushed").count(), 5);
 }
 
 /// A loop device, for as long as this lives.

@@ -5,15 +5,18 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use devices::lock;
 
 use super::Board;
 use crate::vcpu::{Doorbell, Vcpu};
 
-/// How long the vCPUs get to park. One that writes to a console which nobody reads cannot.
+/// How long the vCPUs and the devices get to stop. A vCPU that writes to a console which nobody
+/// reads cannot, and nor can a disk on a file system that has stalled.
 const PATIENCE: Duration = Duration::from_secs(20);
+const DEVICE_POLL: Duration = Duration::from_micros(200);
 
 /// Why the machine cannot be had.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -24,6 +27,8 @@ pub enum PauseError {
     Busy,
     #[error("a vCPU did not stop in {} s; see that the console is being read", PATIENCE.as_secs())]
     Stuck,
+    #[error("a device's I/O did not finish in {} s; check the host's storage", PATIENCE.as_secs())]
+    DeviceStuck,
 }
 
 /// A handle with which any thread can pause the machine, even before it runs.
@@ -101,7 +106,7 @@ pub struct Hold(Pauser);
 impl Hold {
     /// Waits until nothing in the machine moves, and borrows it. There is one borrower at a time.
     pub fn wait(&self) -> Result<Still, PauseError> {
-        let (hold, shared) = (self.0.hold(), &self.0.0);
+        let (hold, shared, deadline) = (self.0.hold(), &self.0.0, Instant::now() + PATIENCE);
         let is_ready = |state: &State| state.parked.iter().all(Option::is_some);
         let must_wait = |state: &mut State| !state.has_ended && !is_ready(state);
         let woken = shared.changed.wait_timeout_while(lock(&shared.state), PATIENCE, must_wait);
@@ -121,7 +126,14 @@ impl Hold {
             board.pci.pause();
             board.clock.now()
         });
-        Ok(Still { hold, vcpus, stopped_at })
+        let still = Still { hold, vcpus, stopped_at };
+        while still.board().pci.is_busy() {
+            if Instant::now() >= deadline {
+                return Err(PauseError::DeviceStuck);
+            }
+            thread::sleep(DEVICE_POLL);
+        }
+        Ok(still)
     }
 }
 

@@ -236,6 +236,10 @@ impl PciDevice for VirtioPci {
         self.worker.pause();
     }
 
+    fn is_busy(&self) -> bool {
+        self.worker.is_busy()
+    }
+
     fn resume(&mut self) {
         self.worker.resume();
     }

@@ -29,16 +29,22 @@ const NET_1: &str = "\
     303a30303a61623a63643a3031";
 
 impl Driver {
+    fn pause(&self) {
+        lock(&self.transport).pause();
+        while lock(&self.transport).is_busy() {
+            std::thread::yield_now();
+        }
+    }
+
     fn save(&self) -> Result<Section, StateError> {
-        let mut transport = lock(&self.transport);
-        transport.pause();
-        transport.save()
+        self.pause();
+        lock(&self.transport).save()
     }
 
     /// Goes on with `device` in the place of the one that it had.
     fn restore(&mut self, device: impl Device, section: &Section) -> Result<(), StateError> {
         // The two share RAM, so the old one has to finish its turn.
-        lock(&self.transport).pause();
+        self.pause();
         (self.transport, self.interrupts) = plug_in(device, &self.ram);
         let mut transport = lock(&self.transport);
         transport.pause();
@@ -53,7 +59,7 @@ impl Driver {
 #[test]
 fn a_paused_device_leaves_its_requests_until_it_resumes() {
     let mut driver = Driver::new(Entropy);
-    lock(&driver.transport).pause();
+    driver.pause();
     driver.offer(0, &[(BUFFERS, 8, WRITE, 0)]);
     assert!(driver.interrupts.recv_timeout(Duration::from_millis(50)).is_err());
     assert!(!driver.has_used(0));
