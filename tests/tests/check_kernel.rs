@@ -82,6 +82,18 @@ fn a_kernel_that_cannot_be_judged_exits_125() {
 }
 
 #[test]
+fn a_host_that_refuses_seccomp_can_do_as_the_error_says() {
+    let kernel = need!(Kernel::find(Series::V6_12));
+    let check = |seccomp| {
+        let vm = Vm::traced(["-o/dev/null", "--trace=seccomp", "--inject=seccomp:error=EINVAL"])?;
+        let options = ["check-kernel", "--only", "depth-32", "--seccomp", seccomp];
+        Ok(vm.args(options).arg(kernel.image()).run())
+    };
+    need!(check("on")).exits(125).stderr_has("--seccomp off");
+    need!(check("off")).success();
+}
+
+#[test]
 #[ignore = "boots each kernel 29 times: run `cargo xtask kernel-matrix`"]
 fn debians_kernels_go_through_the_whole_matrix() {
     for series in Series::ALL {

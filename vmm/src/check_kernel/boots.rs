@@ -12,6 +12,7 @@ use anyhow::{Context, Result, bail};
 use cpio::NewcBuilder;
 use tempfile::TempDir;
 
+use super::Options;
 use super::observation::Observation;
 use super::rows::Row;
 use crate::host::signals::Signals;
@@ -30,8 +31,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(20);
 pub struct Interrupted(pub i32);
 
 /// Runs the boots of one check, and shows their progress on stderr.
-pub struct Booter {
-    kernel: PathBuf,
+pub struct Booter<'a> {
+    options: &'a Options,
     scratch: TempDir,
     logs: PathBuf,
     jobs: usize,
@@ -55,16 +56,16 @@ impl Drop for Guest {
     }
 }
 
-impl Booter {
-    pub fn new(kernel: &Path, logs: Option<&Path>, jobs: usize, total: usize) -> Result<Self> {
+impl<'a> Booter<'a> {
+    pub fn new(options: &'a Options, jobs: usize, total: usize) -> Result<Self> {
         let signals = Signals::catch().context("cannot catch signals")?;
         let scratch = TempDir::with_prefix("perfvisor-")
             .context("cannot make a temporary folder; set TMPDIR")?;
-        let logs = logs.unwrap_or(scratch.path()).to_owned();
+        let logs = options.logs.as_deref().unwrap_or(scratch.path()).to_owned();
         fs::create_dir_all(&logs)
             .and_then(|()| fs::write(logs.join(INITRAMFS), initramfs()?))
             .with_context(|| format!("cannot write to {}", logs.display()))?;
-        Ok(Self { kernel: kernel.to_owned(), scratch, logs, jobs, signals, done: 0, total })
+        Ok(Self { options, scratch, logs, jobs, signals, done: 0, total })
     }
 
     pub fn boot_one(&mut self, row: &Row, timeout: Duration) -> Result<Observation> {
@@ -109,7 +110,8 @@ impl Booter {
         let console =
             File::create(&log).with_context(|| format!("cannot create {}", log.display()))?;
         let process = Command::new(env::current_exe().context("cannot find this program's file")?)
-            .args(arguments(row, &self.kernel, &self.logs))
+            .args(arguments(row, &self.options.kernel, &self.logs))
+            .args(["--seccomp", &self.options.seccomp.to_string()])
             .args(["--timeout", &timeout.as_secs_f64().to_string(), "--stats-json"])
             .arg(self.file(row, "json"))
             .stdin(Stdio::null())
@@ -191,7 +193,7 @@ impl Booter {
     }
 }
 
-impl Drop for Booter {
+impl Drop for Booter<'_> {
     fn drop(&mut self) {
         if io::stderr().is_terminal() {
             let _ = write!(io::stderr(), "\r\x1b[K");

@@ -19,6 +19,7 @@ use self::report::{Judged, Report};
 use self::rows::Row;
 use crate::boot::{Format, Kernel};
 use crate::ending::Ending;
+use crate::host::seccomp::Seccomp;
 use crate::{config, cpuid_tool, diagnostics};
 
 /// A faulty boot that takes this many times as long as the good one has hung.
@@ -66,6 +67,10 @@ pub struct Options {
     /// How long one boot may take [default: ten times as long as the first]
     #[arg(long, value_name = "SECONDS", value_parser = config::parse_timeout)]
     timeout: Option<Duration>,
+
+    /// The sandbox of each guest's process
+    #[arg(long, value_enum, default_value_t = Seccomp::On)]
+    seccomp: Seccomp,
 }
 
 pub fn run(options: &Options) -> Result<Ending> {
@@ -110,7 +115,7 @@ fn judge<'a>(options: &'a Options, rows: &[Row]) -> Result<Report<'a>> {
     let control = rows::control();
     let others: Vec<_> = rows.iter().filter(|row| row.name != control.name).cloned().collect();
     let jobs = options.jobs.or(thread::available_parallelism().ok()).map_or(1, usize::from);
-    let mut booter = Booter::new(&options.kernel, options.logs.as_deref(), jobs, 1 + others.len())?;
+    let mut booter = Booter::new(options, jobs, 1 + others.len())?;
     let first_timeout = options.timeout.unwrap_or(FIRST_TIMEOUT);
     let first = booter.boot_one(&control, first_timeout)?;
     // A kernel that dies of good LBRs alone does boot, and fails.

@@ -1,5 +1,7 @@
 //! `--seccomp`: switches the sandbox on.
 
+use std::fmt;
+
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use sandbox::{Action, Settings};
@@ -16,6 +18,12 @@ pub enum Seccomp {
     Log,
     /// No filters
     Off,
+}
+
+impl fmt::Display for Seccomp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.to_possible_value().expect("no value is hidden").get_name())
+    }
 }
 
 impl Seccomp {
