@@ -54,6 +54,8 @@ pub struct Cpu {
     pub(crate) watchpoint_hits: u64,
     /// How often the guest has flushed all or part of its TLB.
     pub(crate) tlb_flushes: u64,
+    /// The value of `tally.instructions` at the last [`Cpu::revalidate`].
+    revalidated_at: u64,
 }
 
 impl Cpu {
@@ -83,6 +85,7 @@ impl Cpu {
             serialized: false,
             watchpoint_hits: 0,
             tlb_flushes: 0,
+            revalidated_at: 0,
         }
     }
 
@@ -145,12 +148,14 @@ impl Cpu {
     pub fn revalidate(&mut self) {
         // This is the check that the IRET at the end of the last sample asked for.
         self.serialized = false;
+        let now = self.tally.instructions;
+        let last_run = now - std::mem::replace(&mut self.revalidated_at, now);
         if !self.evidence.holds(&self.state) {
             self.flush_tlb();
             self.evidence.begin(&self.state);
             self.distrust_code();
         } else if let Some(code) = &mut self.code {
-            code.recheck(&self.ram, &mut self.tlb);
+            code.recheck(&self.ram, &mut self.tlb, last_run);
         }
     }
 

@@ -67,8 +67,8 @@ impl CodeCache {
         self.blocks.pages.distrust(tlb);
     }
 
-    pub fn recheck(&mut self, ram: &Ram, tlb: &mut Tlb) {
-        self.blocks.pages.recheck(ram, tlb);
+    pub fn recheck(&mut self, ram: &Ram, tlb: &mut Tlb, instructions: u64) {
+        self.blocks.pages.recheck(ram, tlb, instructions);
     }
 
     /// Runs a slice.

@@ -18,6 +18,8 @@ const LINE_LIMIT: usize = 160 * 1024;
 const SERIAL_LIMIT: usize = 256 * 1024;
 /// With this many pages in use, each is compared when it is next run, since many will not be.
 const EAGER_LIMIT: usize = 96;
+/// The same holds if the engine last ran fewer instructions than this for each page.
+const INSTRUCTIONS_PER_PAGE: u64 = 16;
 
 /// Names an instruction: its page's number, then its offset in the page. From the top, a page's
 /// number holds its serial number, its bank of the TLB and its code width. No key is zero.
@@ -144,14 +146,16 @@ impl Pages {
         tlb.flush_code();
     }
 
-    /// As `distrust`, but the TLB keeps its code if that is little and has not changed.
-    pub fn recheck(&mut self, ram: &Ram, tlb: &mut Tlb) {
+    /// As `distrust`, but the TLB keeps its code if that has not changed, and a run of as many
+    /// `instructions` as the last is likely to use most of it.
+    pub fn recheck(&mut self, ram: &Ram, tlb: &mut Tlb, instructions: u64) {
+        let limit = EAGER_LIMIT.min((instructions / INSTRUCTIONS_PER_PAGE) as usize);
         self.trust += 1;
         let renew = |frame: &u64| {
             let page = self.by_frame.get_mut(frame).filter(|page| page.matches(ram, *frame));
             page.map(|page| page.trusted_at = self.trust).is_some()
         };
-        if self.in_use.len() == EAGER_LIMIT || !self.in_use.iter().all(renew) {
+        if self.in_use.len() >= limit || !self.in_use.iter().all(renew) {
             self.distrust(tlb);
         }
     }

@@ -30,6 +30,11 @@ fn sample(guest: &mut Guest) -> Result<u64, u8> {
     }
 }
 
+/// Makes `code` run for long enough that the engine thinks its pages worth keeping.
+fn load_long(guest: &Guest, code: &[u8]) {
+    guest.load(&[assemble!("mov edx, 2000", "2: dec edx", "jnz 2b"), code].concat());
+}
+
 /// A guest whose caches hold all that `code` uses.
 fn warm(code: &[u8]) -> Guest {
     let mut guest = Guest::new();
@@ -39,7 +44,7 @@ fn warm(code: &[u8]) -> Guest {
     guest.write_u64(OTHER_WORD, 2);
     guest.write(FUNCTION_FRAME, assemble!("add eax, 10", "ret"));
     guest.write(OTHER_FUNCTION, assemble!("add eax, 20", "ret"));
-    guest.load(code);
+    load_long(&guest, code);
     (0..4).for_each(|_| assert_eq!(sample(&mut guest), Ok(11)));
     guest
 }
@@ -149,7 +154,7 @@ fn the_last_of_many_pages_is_checked_too() {
             guest.map(FUNCTION + page * PAGE, (FREE_FRAME + page * PAGE) | USER);
             guest.write(FREE_FRAME + page * PAGE, assemble!("add eax, 1", "ret"));
         }
-        guest.load(call_each);
+        load_long(&guest, call_each);
         guest.cpu.state.gpr[RCX] = pages;
         (0..2).for_each(|_| assert_eq!(sample(&mut guest), Ok(pages)));
         guest.write_unseen(FREE_FRAME + (pages - 1) * PAGE + 2, &[2]);
