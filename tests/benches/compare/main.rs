@@ -6,6 +6,7 @@ mod footprint;
 mod gpu;
 mod jobs;
 mod kvm;
+mod linux_sample;
 mod overhead;
 mod paired;
 mod programs;
@@ -34,6 +35,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("gpu", gpu::run),
     ("kvm-overhead", kvm::overhead),
     ("kvm-sample", kvm::sample_cost),
+    ("kvm-linux", linux_sample::run),
     ("kvm-overlap", kvm::overlap),
     ("switch", kvm::switch_cost),
 ];
