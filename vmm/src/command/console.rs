@@ -29,10 +29,6 @@ impl Transcript {
     /// The init never stops the machine, so a guest that stops by itself has failed.
     pub fn explain(&self, ending: Ending) -> Ending {
         let text = String::from_utf8_lossy(&lock(&self.0)).into_owned();
-        let line_from = |marker| {
-            let line = text[text.rfind(marker)?..].lines().next()?;
-            Some(format!("{line:.MAX_QUOTED_CHARS$}"))
-        };
         let event = match ending {
             Ending::PowerOff => "powered off",
             Ending::Reset if text.contains(PANIC) => "panicked",
@@ -44,12 +40,15 @@ impl Transcript {
             }
             _ => return ending,
         };
-        if let Some(line) = line_from(CONSOLE_PREFIX) {
+        if let Some(line) = last_line_from(&text, CONSOLE_PREFIX) {
             return Ending::Failure(anyhow!("{}", line.trim_start_matches(CONSOLE_PREFIX)));
         }
-        let cause = line_from(PANIC).map(|line| format!(" ({line})")).unwrap_or_default();
-        let is_short_of_memory =
-            cause.contains("memory") || text.contains("Initramfs unpacking failed");
+        let panic = last_line_from(&text, PANIC);
+        let is_short_of_memory = panic.as_ref().is_some_and(|line| line.contains("memory"))
+            || text.contains("Initramfs unpacking failed");
+        let place = place_of_fatal_exception(&text).map(|line| format!("; {line}"));
+        let cause = panic.map(|line| format!(" ({line}{})", place.unwrap_or_default()));
+        let cause = cause.unwrap_or_default();
         let advice = if is_short_of_memory {
             "raise --memory"
         } else {
@@ -57,6 +56,18 @@ impl Transcript {
         };
         Ending::Failure(anyhow!("the guest {event} before its command ended{cause}; {advice}"))
     }
+}
+
+/// From the last `marker` in `text` to the end of its line.
+fn last_line_from(text: &str, marker: &str) -> Option<String> {
+    let line = text[text.rfind(marker)?..].lines().next()?;
+    Some(format!("{line:.MAX_QUOTED_CHARS$}"))
+}
+
+/// A panic for an oops does not say where that was, and it may never happen again.
+fn place_of_fatal_exception(text: &str) -> Option<String> {
+    let (before, reason) = text.rsplit_once(PANIC)?;
+    last_line_from(before, "RIP: 0010:").filter(|_| reason.starts_with(": Fatal exception"))
 }
 
 struct Tee {
@@ -104,5 +115,15 @@ mod tests {
         assert!(
             explain(&console, Ending::Reset).ends_with("deadlocked on memory); raise --memory")
         );
+    }
+
+    #[test]
+    fn a_fatal_exception_is_given_with_its_place() {
+        let oops = "RIP: 0010:add_memory+0x9/0x20\r\n";
+        let after = "RIP: 0010:default_idle+0xf/0x20\r\n";
+        let explain = |why| explain(&format!("{oops}{PANIC}: {why}\r\n{after}"), Ending::Panic);
+        let fatal = explain("Fatal exception in interrupt");
+        assert!(fatal.contains("interrupt; RIP: 0010:add_memory+0x9/0x20); --console"), "{fatal}");
+        assert!(!explain("sysrq triggered crash").contains("RIP"));
     }
 }
