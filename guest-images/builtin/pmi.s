@@ -68,7 +68,14 @@ pmi_entry:
     write_msr {STATUS_RESET}, rsi
     xor ecx, ecx
     rdpmc
+    // What was counted past the overflow comes off the next period, unless it is a whole one.
+    shl rdx, 32
+    or rax, rdx
     mov r8, [rip + {RELOAD}]
+    cmp rax, [rip + {PERIOD}]
+    jae .Lreload
+    add r8, rax
+.Lreload:
     write_msr {A_PMC0}, r8
     mov ecx, {GLOBAL_STATUS}
     rdmsr

@@ -23,6 +23,7 @@ static FIRST_SLOT: AtomicUsize = AtomicUsize::new(0);
 static READ_BY_XSAVES: AtomicBool = AtomicBool::new(false);
 static ENTRIES_BY_MSR: AtomicUsize = AtomicUsize::new(0);
 static CLEAR_TO_DEPTH: AtomicUsize = AtomicUsize::new(0);
+static PERIOD: AtomicU64 = AtomicU64::new(0);
 static RELOAD: AtomicU64 = AtomicU64::new(0);
 static ENABLED: AtomicU64 = AtomicU64::new(0);
 static TAKEN: AtomicUsize = AtomicUsize::new(0);
@@ -48,6 +49,7 @@ core::arch::global_asm!(
     READ_BY_XSAVES = sym READ_BY_XSAVES,
     ENTRIES_BY_MSR = sym ENTRIES_BY_MSR,
     CLEAR_TO_DEPTH = sym CLEAR_TO_DEPTH,
+    PERIOD = sym PERIOD,
     RELOAD = sym RELOAD,
     ENABLED = sym ENABLED,
     TAKEN = sym TAKEN,
@@ -85,6 +87,7 @@ impl Sampler {
         assert!(pmu.version != 0, "sampling needs a PMU: use --vpmu lbr");
         READ_BY_XSAVES.store(pmu.lbr_xsave, Relaxed);
         ENTRIES_BY_MSR.store(if pmu.lbr_xsave { 0 } else { pmu.lbr_depth }, Relaxed);
+        PERIOD.store(period, Relaxed);
         RELOAD.store((1 << pmu.counter_width) - period, Relaxed);
         boot::enable_apic();
         x86::wrmsr(msr::X2APIC_LVT_PMI, DELIVER_AS_NMI);
