@@ -170,6 +170,10 @@ impl JumpCache {
         &mut self.0[Key(key).hash(JUMP_CACHE_BITS)]
     }
 
+    pub fn get(&mut self, key: u64) -> Option<u64> {
+        self.set(key).iter().find(|way| way.key == key).map(|way| way.code)
+    }
+
     pub fn insert(&mut self, target: JumpTarget) {
         let set = self.set(target.key);
         if !set.contains(&target) {

@@ -116,6 +116,9 @@ impl Store {
             tables.frame.jump_cache.clear();
             tables.frame.drop_shortcuts();
         }
+        if let Some(code) = tables.frame.jump_cache.get(key.0) {
+            return Some(Entry((code - self.address(0)) as u32));
+        }
         let entry = *self.entries.get(&key)?;
         tables.frame.jump_cache.insert(JumpTarget { key: key.0, code: self.address(entry.0) });
         Some(entry)

@@ -10,11 +10,16 @@ use anyhow::{Context, Result, ensure};
 use engine::bits::{cr0, msr, seg};
 use engine::{CpuState, DescriptorTable, Exception, FpuState, Segment};
 use kvm_bindings::{
-    KVM_VCPUEVENT_VALID_NMI_PENDING, KVM_VCPUEVENT_VALID_SHADOW, Msrs, kvm_debugregs, kvm_dtable,
-    kvm_msr_entry, kvm_regs, kvm_segment, kvm_sregs, kvm_vcpu_events, kvm_xcrs, kvm_xsave,
+    KVM_VCPUEVENT_VALID_NMI_PENDING, KVM_VCPUEVENT_VALID_SHADOW, KVMIO, Msrs, kvm_debugregs,
+    kvm_dtable, kvm_msr_entry, kvm_regs, kvm_segment, kvm_sregs, kvm_vcpu_events, kvm_xcrs,
+    kvm_xsave,
 };
 use kvm_ioctls::{SyncReg, VcpuFd};
+use vmm_sys_util::ioctl::ioctl_with_mut_ref;
+use vmm_sys_util::ioctl_ior_nr;
 use zerocopy::IntoBytes;
+
+ioctl_ior_nr!(KVM_GET_XSAVE, KVMIO, 0xA4, kvm_xsave);
 
 /// The bytes of an XSAVE image that hold x87, SSE and AVX registers.
 const FPU_REGISTERS: [Range<usize>; 2] = [0..416, FpuState::YMM_HIGH..FpuState::SIZE];
@@ -135,10 +140,7 @@ impl Registers {
         if self.supported_xcr0 != 0 {
             state.xcr0 = vcpu.get_xcrs().context("cannot read XCR0")?.xcrs[0].value;
         }
-        *self.xsave = vcpu.get_xsave().context("cannot read the FPU state")?;
-        for range in FPU_REGISTERS {
-            state.fpu.0[range.clone()].copy_from_slice(&self.xsave.region.as_bytes()[range]);
-        }
+        self.store_fpu(vcpu, &mut state.fpu)?;
         let debug = vcpu.get_debug_regs().context("cannot read the debug registers")?;
         (state.dr, state.dr6, state.dr7) = (debug.db, debug.dr6, debug.dr7);
         vcpu.get_msrs(&mut self.msrs).context("cannot read the MSRs")?;
@@ -159,6 +161,17 @@ impl Registers {
         // SAFETY: the kernel reads past `kvm_xsave` only for features that a process asks for with
         // `arch_prctl`, and this one never does.
         unsafe { vcpu.set_xsave(&self.xsave) }.context("KVM refused the FPU state")
+    }
+
+    /// `VcpuFd::get_xsave` would clear and copy 4 KiB to do this, at every sample.
+    fn store_fpu(&mut self, vcpu: &VcpuFd, fpu: &mut FpuState) -> Result<()> {
+        // SAFETY: this call writes one `kvm_xsave`, and fails if the state is larger.
+        let result = unsafe { ioctl_with_mut_ref(vcpu, KVM_GET_XSAVE(), &mut *self.xsave) };
+        ensure!(result == 0, "cannot read the FPU state: {}", std::io::Error::last_os_error());
+        for range in FPU_REGISTERS {
+            fpu.0[range.clone()].copy_from_slice(&self.xsave.region.as_bytes()[range]);
+        }
+        Ok(())
     }
 }
 
