@@ -6,7 +6,8 @@
 use perfvisor_tests::builtin::{Measured, Overlap};
 use perfvisor_tests::{Missing, kvm};
 
-use crate::paired::{Bench, Spread, side_by_side};
+use crate::bare_exit;
+use crate::paired::{Bench, Spread, side_by_side, slowdown};
 
 /// About ten seconds, the usual length of a profile. The engine's first sight of the code costs as
 /// much as a hundred samples, and is included.
@@ -52,10 +53,8 @@ fn cost(bench: &Bench, title: &str, vpmu: &str, hz: u32, rounds: u64) -> Cost {
             assert!(hz == 0 || measured.value("median_depth") == 32);
             let (samples, stats) = (measured.value("samples") as f64, measured.stats);
             let each = (seconds - peer_seconds) / samples;
-            // The guest's clock runs on while its neighbour has the CPU, so it takes more samples than
-            // its own time calls for. The ratio is for exactly `hz` in each second of that time.
             [
-                if hz == 0 { seconds / peer_seconds } else { 1.0 / (1.0 - each * f64::from(hz)) },
+                if hz == 0 { seconds / peer_seconds } else { slowdown(each, hz) },
                 1e6 * each,
                 1e6 * stats.get("switch_seconds") / stats.get("vcpu_switches"),
             ]
@@ -76,6 +75,7 @@ pub fn overhead(bench: &mut Bench) -> Result<(), Missing> {
     for (hz, limit, goal) in [(99, 1.02, 1.01), (1000, 1.10, 1.05)] {
         let found = cost(bench, &format!("32-deep sampling at {hz} Hz"), "lbr", hz, ROUNDS);
         println!("  {:<32} {} µs", "one sample", found.microseconds_per_sample);
+        bare_exit::report(bench, hz);
         bench.expect("ratio, first target", found.ratio.median, ..=limit);
         bench.expect("ratio, second target", found.ratio.median, ..=goal);
         bench.expect("share of samples delivered", found.delivered, 0.9..);

@@ -1,5 +1,6 @@
 //! The benchmarks behind `cargo xtask bench`: ratios against a peer, measured in the same run.
 
+mod bare_exit;
 mod boot;
 mod fleet;
 mod footprint;

@@ -122,6 +122,14 @@ pub fn side_by_side<A: Send, B: Send>(
     })
 }
 
+/// The ratio of times that an interruption of this many `seconds`, `hz` times a second, comes to.
+///
+/// Side by side, a guest's clock runs on while its neighbour has the CPU, so it is interrupted more
+/// often than its own time calls for.
+pub fn slowdown(seconds: f64, hz: u32) -> f64 {
+    1.0 / (1.0 - seconds * f64::from(hz))
+}
+
 fn hardware() -> String {
     let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let model = cpuinfo.lines().find_map(|line| line.strip_prefix("model name\t: "));
