@@ -42,12 +42,19 @@ impl Measured {
     /// Runs `perfvisor` with space-separated `arguments`, and the guest with `cmdline`.
     #[track_caller]
     pub fn run(arguments: &str, cmdline: &str) -> Self {
+        let (vm, read) = Self::prepare(arguments, cmdline);
+        read(vm.run())
+    }
+
+    /// The same VM, for the caller to run, and what reads the result.
+    pub fn prepare(arguments: &str, cmdline: &str) -> (Vm, impl FnOnce(Run) -> Self + use<>) {
+        const FILE: &str = "stats.json";
         let scratch = Scratch::new();
-        let file = scratch.join("stats.json");
         let vm = Vm::new().args(arguments.split(' ')).args(["--cmdline", cmdline]);
-        let run = vm.arg("--stats-json").arg(&file).run();
-        run.success();
-        Self { run, stats: Stats::read(file) }
+        (vm.arg("--stats-json").arg(scratch.join(FILE)), move |run: Run| {
+            run.success();
+            Self { run, stats: Stats::read(scratch.join(FILE)) }
+        })
     }
 
     /// The number that the guest printed after `key=`.

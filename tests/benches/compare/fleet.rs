@@ -9,53 +9,26 @@ use perfvisor_tests::fleet::{Answer, Folded, connect, send_get};
 use perfvisor_tests::{Kernel, Missing, Scratch, Series, Vm, kvm};
 
 use crate::footprint::own_memory;
-use crate::kvm::ROUNDS;
-use crate::paired::{Bench, Spread, side_by_side};
+use crate::interrupted::{ROUNDS, Side, cost};
+use crate::paired::{Bench, Spread};
 
 /// The usual length of a profile, as scrapers ask for it.
 const USUAL_RUN: Duration = Duration::from_secs(10);
 
-/// Compares the CPU time of the whole process, each side less that of a run that does no work.
 pub fn overhead(bench: &mut Bench) -> Result<(), Missing> {
+    const HZ: u32 = 99;
     kvm()?;
     let scratch = Scratch::new();
     let folded = scratch.join("p.folded");
-    let stacks = format!("--accel kvm --profile {}", folded.display());
+    let stacks = format!("--profile {}", folded.display());
     let branches = format!("{stacks} --profile {}", scratch.join("p.data").display());
-    let cpu_time = |arguments: &str, rounds| {
-        Measured::run(arguments, &format!("mode=time rounds={rounds}")).stats.get("cpu_seconds")
-    };
-    let fixed = |arguments| Spread::of((0..5).map(|_| cpu_time(arguments, 0))).median;
-    for (what, ours) in [("stacks", &*stacks), ("stacks and branches", &branches)] {
-        println!("\nfleet: {what} at 99 Hz under KVM, against no profile");
-        let (our_fixed, peer_fixed) = (fixed(ours), fixed("--accel kvm"));
-        let peer = |rounds| cpu_time("--accel kvm", rounds) - peer_fixed;
-        let pairs: Vec<_> = (0..bench.rounds())
-            .map(|_| {
-                let (seconds, peer_seconds) =
-                    side_by_side(|| cpu_time(ours, ROUNDS) - our_fixed, || peer(ROUNDS));
-                let covered = Folded::read(&folded).seconds(|_| true) / seconds;
-                (seconds / peer_seconds, covered)
-            })
-            .collect();
-        let ratio = Spread::of(pairs.iter().map(|pair| pair.0));
-        println!("  {:<32} {ratio} over {} pairs", "ratio of CPU times", pairs.len());
-        bench.expect("ratio", ratio.median, ..=1.01);
-        bench.expect(
-            "share of the time sampled",
-            Spread::of(pairs.iter().map(|p| p.1)).median,
-            0.9..,
-        );
-
-        // A sample's cost stands clear of the noise only at a high rate.
-        let fast = format!("{ours} --profile-hz 5000");
-        let microseconds = Spread::of((0..bench.rounds()).map(|_| {
-            let (seconds, peer_seconds) =
-                side_by_side(|| cpu_time(&fast, ROUNDS / 10) - our_fixed, || peer(ROUNDS / 10));
-            let extra = seconds - peer_seconds;
-            1e6 * extra / (5000.0 * Folded::read(&folded).seconds(|_| true))
-        }));
-        println!("  {:<32} {microseconds} µs", "one sample, at 5 kHz");
+    // A late sample weighs more, so this counts the intervals that the samples stand for.
+    let samples = |_: &Measured| Folded::read(&folded).seconds(|_| true) * f64::from(HZ);
+    for (what, ours) in [("stacks", &stacks), ("stacks and branches", &branches)] {
+        println!("\nfleet: {what} at {HZ} Hz under KVM, against no profile");
+        let found = cost(bench, &Side::new(ours, 0), (HZ, ROUNDS), samples);
+        bench.expect("ratio", found.ratio, ..=1.01);
+        bench.expect("share of the time sampled", found.delivered, 0.9..);
     }
     Ok(())
 }

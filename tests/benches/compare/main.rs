@@ -5,6 +5,7 @@ mod boot;
 mod fleet;
 mod footprint;
 mod gpu;
+mod interrupted;
 mod jobs;
 mod kvm;
 mod linux_sample;
@@ -13,6 +14,7 @@ mod paired;
 mod programs;
 mod qemu;
 mod scaling;
+mod turns;
 
 use std::env;
 use std::process::ExitCode;

@@ -8,7 +8,7 @@ use std::ops::{Bound, RangeBounds};
 use std::thread;
 use std::time::Duration;
 
-use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 
 /// The median and the extremes of some measurements.
 #[derive(Clone, Copy)]
@@ -102,32 +102,29 @@ impl Bench {
 ///
 /// A shared host's speed drifts by a tenth from one second to the next, which would drown a cost of
 /// one percent. Processes that take turns every few milliseconds meet the same drift.
+///
+/// The cost of a host timer needs [`crate::turns`] instead.
 pub fn side_by_side<A: Send, B: Send>(
     first: impl FnOnce() -> A + Send,
     second: impl FnOnce() -> B + Send,
 ) -> (A, B) {
-    let mut cpus = CpuSet::new();
-    cpus.set(sched_getcpu());
-    let pin = || sched_setaffinity(None, &cpus).expect("this CPU is allowed");
+    let cpu = sched_getcpu();
     thread::scope(|scope| {
-        let first = scope.spawn(|| {
-            pin();
-            first()
-        });
-        let second = scope.spawn(|| {
-            pin();
-            second()
-        });
+        let first = scope.spawn(|| on_cpu(cpu, first));
+        let second = scope.spawn(|| on_cpu(cpu, second));
         (first.join().expect("the run succeeds"), second.join().expect("the run succeeds"))
     })
 }
 
-/// The ratio of times that an interruption of this many `seconds`, `hz` times a second, comes to.
-///
-/// Side by side, a guest's clock runs on while its neighbour has the CPU, so it is interrupted more
-/// often than its own time calls for.
-pub fn slowdown(seconds: f64, hz: u32) -> f64 {
-    1.0 / (1.0 - seconds * f64::from(hz))
+/// Runs `work` with this thread on one CPU. The processes that it starts stay there.
+pub fn on_cpu<T>(cpu: usize, work: impl FnOnce() -> T) -> T {
+    let allowed = sched_getaffinity(None).expect("this thread exists");
+    let mut one = CpuSet::new();
+    one.set(cpu);
+    sched_setaffinity(None, &one).expect("this CPU is allowed");
+    let result = work();
+    sched_setaffinity(None, &allowed).expect("they were allowed before");
+    result
 }
 
 fn hardware() -> String {
