@@ -38,7 +38,7 @@ pub fn fuzz(only: Option<String>, seconds: u32) -> Result<()> {
 
 fn targets() -> Result<Vec<String>> {
     let mut names = Vec::new();
-    for entry in fs::read_dir(checkout().join("fuzz/targets"))? {
+    for entry in fs::read_dir(checkout().join("tests/fuzz/targets"))? {
         names.extend(entry?.path().file_stem().map(|name| name.to_string_lossy().into_owned()));
     }
     names.sort();
@@ -62,6 +62,7 @@ fn run_target(target: &str, seconds: u32) -> Result<()> {
 fn cargo_fuzz(verb: &str) -> Command {
     let mut command = Command::new(folder().join("bin/cargo-fuzz"));
     command.args([verb, "--sanitizer", "none", "--features", "libfuzzer", "--dev"]);
+    command.args(["--fuzz-dir", "tests/fuzz"]);
     // The dev profile optimises the hot crates already, and this does the rest.
     command.env("CARGO_PROFILE_DEV_OPT_LEVEL", "1").current_dir(checkout());
     command

@@ -41,7 +41,7 @@ enum Task {
     Stress,
     /// Install cargo-fuzz, then run one fuzz target, or each in turn
     Fuzz {
-        /// The name of a file in fuzz/targets
+        /// The name of a file in tests/fuzz/targets
         target: Option<String>,
         /// How long each target runs
         #[arg(long, default_value_t = 600, value_parser = clap::value_parser!(u32).range(1..1 << 31))]

@@ -5,11 +5,11 @@
 
 extern crate engine as perfvisor_engine;
 
-#[path = "../../engine/tests/translated/lockstep.rs"]
+#[path = "../../../executors/engine/tests/translated/lockstep.rs"]
 mod lockstep;
-#[path = "../../engine/tests/engine/random_bytes.rs"]
+#[path = "../../../executors/engine/tests/engine/random_bytes.rs"]
 mod random_bytes;
-#[path = "../../engine/tests/engine/support/mod.rs"]
+#[path = "../../../executors/engine/tests/engine/support/mod.rs"]
 mod support;
 
 use perfvisor_fuzz::{one_of, random_seeds, target};

@@ -15,7 +15,7 @@ const HEADER_START: &str = "\
 const REFERENCE_START: &str = "\
 # Device ABI reference
 
-This page is generated from `abi/src`; [device-abi.md](device-abi.md) explains it. In C, the constant
+This page is generated from `devices/abi/src`; [device-abi.md](device-abi.md) explains it. In C, the constant
 `REVISION` of the section `transport` is `PV_TRANSPORT_REVISION`, and its structure `Command` is
 `struct pv_transport_command`. Every field is little-endian.
 ";
@@ -113,7 +113,7 @@ mod tests {
 
     #[test]
     fn the_manual_has_the_current_reference() {
-        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/device-abi-reference.md");
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/device-abi-reference.md");
         if env::var_os("PERFVISOR_BLESS").is_some() {
             fs::write(path, super::reference()).unwrap();
         }

@@ -5,7 +5,7 @@
 
 extern crate cpuid as perfvisor_cpuid;
 
-#[path = "../../cpuid/tests/dumps.rs"]
+#[path = "../../../cpuid/tests/dumps.rs"]
 mod dumps;
 
 use perfvisor_fuzz::target;

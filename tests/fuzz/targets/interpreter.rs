@@ -5,9 +5,9 @@
 
 extern crate engine as perfvisor_engine;
 
-#[path = "../../engine/tests/engine/random_bytes.rs"]
+#[path = "../../../executors/engine/tests/engine/random_bytes.rs"]
 mod random_bytes;
-#[path = "../../engine/tests/engine/support/mod.rs"]
+#[path = "../../../executors/engine/tests/engine/support/mod.rs"]
 mod support;
 
 use perfvisor_fuzz::{random_seeds, target};

@@ -5,11 +5,11 @@
 
 extern crate gpu_device as perfvisor_gpu_device;
 
-#[path = "../../gpu/device/tests/device/random.rs"]
+#[path = "../../../devices/gpu/device/tests/device/random.rs"]
 mod random;
-#[path = "../../gpu/device/tests/device/snapshots.rs"]
+#[path = "../../../devices/gpu/device/tests/device/snapshots.rs"]
 mod snapshots;
-#[path = "../../gpu/device/tests/device/support.rs"]
+#[path = "../../../devices/gpu/device/tests/device/support.rs"]
 mod support;
 
 use perfvisor_fuzz::{one_of, random_seeds, target};
