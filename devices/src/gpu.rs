@@ -8,9 +8,9 @@ use abi::transport::DEVICE_GPU;
 pub use gpu_device::Policy;
 use gpu_device::{Gpu, Progress};
 use snapshot::{Section, StateError};
+use sync::lock;
 
 use crate::command::{Bus, CommandSet, Request, Result};
-use crate::lock;
 use crate::traffic::Flow;
 
 /// The cycles that the thread runs at a time, and so the longest that a command has to wait.

@@ -3,10 +3,10 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use sync::lock;
+
 #[doc(hidden)]
 pub use log;
-
-use crate::lock;
 
 /// The log target of messages whose number is already bounded, which the logger need not limit.
 pub const BOUNDED: &str = "perfvisor::bounded";

@@ -4,8 +4,9 @@ use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 use snapshot::{Section, StateError, require};
+use sync::lock;
 
-use crate::{Msi, MsiSink, access, lock};
+use crate::{Msi, MsiSink, access};
 
 /// The size of the I/O APIC's register window.
 pub const WINDOW_SIZE: u64 = 0x1000;

@@ -19,14 +19,12 @@ mod ram;
 pub mod rtc;
 pub mod sampler;
 pub mod serial;
-mod sync;
 pub mod system_control;
 pub mod traffic;
 pub mod virtio;
 
 pub use msi::{Msi, MsiSink};
 pub use ram::{GuestRam, GuestRamError, WriteWatch, allocate_ram, watch_writes};
-pub use sync::lock;
 
 /// The fuzz harnesses, which lie among each device's tests.
 #[cfg(feature = "fuzzing")]

@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use devices::lock;
+use sync::lock;
 
 use crate::api::{Request, Response, StatusCode};
 use crate::machine::{Hold, PauseError, Pauser, Snapshot};

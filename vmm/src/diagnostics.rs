@@ -8,8 +8,8 @@ use std::time::Instant;
 use std::{panic, process, thread};
 
 use devices::guest_log::{BOUNDED, RateLimit};
-use devices::lock;
 use log::{Level, LevelFilter, Log, Metadata, Record};
+use sync::lock;
 
 use crate::ending;
 use crate::host::terminal;

@@ -2,9 +2,11 @@
 
 use std::sync::{Mutex, MutexGuard};
 
+use sync::lock;
+
 use super::message::{Destination, Kind};
 use super::{CrystalRatio, LocalApic, Message};
-use crate::{Msi, MsiSink, guest_log, lock};
+use crate::{Msi, MsiSink, guest_log};
 
 /// Every local APIC of a machine. An APIC's ID is its index.
 ///

@@ -3,10 +3,12 @@
 use std::num::NonZeroU32;
 use std::sync::{Arc, Mutex};
 
+use sync::lock;
+
 use super::local::{LVT_MASKED, LVT_TIMER_PERIODIC, lvt};
 use super::registers::*;
 use super::*;
-use crate::{Msi, MsiSink, lock};
+use crate::{Msi, MsiSink};
 
 /// The crystal ticks once in 2.5 TSC ticks.
 const RATIO: CrystalRatio = CrystalRatio {

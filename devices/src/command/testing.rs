@@ -3,12 +3,13 @@
 use std::sync::{Arc, Mutex};
 
 use abi::transport::{Command, REG_COMMAND, REG_RESET, REGISTER_BAR};
+use sync::lock;
 use vm_memory::{Bytes, GuestAddress};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{Bus, CommandPci, CommandSet, Errno, MSIX_BAR, Result, Socket};
 use crate::pci::PciDevice;
-use crate::{Msi, allocate_ram, lock};
+use crate::{Msi, allocate_ram};
 
 /// RAM starts at zero. The first page is for commands, and the rest is the test's.
 pub const RAM_SIZE: u64 = 16 << 20;

@@ -5,10 +5,11 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
 use snapshot::{Section, Sections, StateError, require};
+use sync::lock;
 
 use super::state::{BusState, HostBridgeState};
 use super::{ConfigSpace, Identity, PciDevice, SharedPciDevice};
-use crate::{access, lock};
+use crate::access;
 
 /// The ports of configuration mechanism 1: CONFIG_ADDRESS, then CONFIG_DATA.
 pub const CONFIG_PORTS: RangeInclusive<u16> = CONFIG_ADDRESS..=CONFIG_DATA + 3;

@@ -3,9 +3,10 @@
 use std::sync::{Arc, Mutex};
 
 use snapshot::{Bytes, StateError, require};
+use sync::lock;
 
 use super::state::MsixState;
-use crate::{Msi, MsiSink, access, lock};
+use crate::{Msi, MsiSink, access};
 
 const MAX_VECTORS: u16 = 2048;
 const ENTRY_SIZE: usize = 16;

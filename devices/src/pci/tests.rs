@@ -1,7 +1,9 @@
 //! The bus, configuration space and MSI-X, driven as a guest drives them.
 
+use sync::lock;
+
 use super::*;
-use crate::{Msi, access, lock};
+use crate::{Msi, access};
 
 const WINDOW: std::ops::Range<u32> = 0xC000_0000..0xC010_0000;
 const MEMORY_BAR: u64 = 0xC000_0000;

@@ -2,9 +2,10 @@
 
 use std::sync::Mutex;
 
+use sync::lock;
+
 use super::*;
 use crate::command::testing::Driver;
-use crate::lock;
 use crate::traffic::Flow;
 
 const VCPUS: usize = 3;

@@ -13,12 +13,13 @@ use std::time::Duration;
 
 use abi::sampler::*;
 use snapshot::{Section, StateError, require};
+use sync::lock;
 use vm_memory::{Bytes, GuestAddress};
 use zerocopy::{FromBytes, IntoBytes};
 
 use self::state::{SamplerState, UnitState};
 use crate::command::{Bus, CommandSet, Errno, Request, Result};
-use crate::{guest_log, lock};
+use crate::guest_log;
 
 /// Taking a vCPU from its executor more often than this would leave it little time to run.
 const MINIMUM_INTERVAL: Duration = Duration::from_micros(50);

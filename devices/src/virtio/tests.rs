@@ -10,13 +10,14 @@ use std::io::{Read, Write};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use sync::lock;
 use vm_memory::{Bytes, GuestAddress};
 use zerocopy::IntoBytes;
 
 use super::pci::{COMMON_CFG, DEVICE_CFG, NOTIFY_CFG, PAGE_SIZE, common};
 use super::*;
 use crate::pci::{PciBus, PciDevice};
-use crate::{GuestRam, Msi, MsiSink, access, allocate_ram, lock};
+use crate::{GuestRam, Msi, MsiSink, access, allocate_ram};
 
 const RAM_SIZE: usize = 4 << 20;
 const BUFFERS: u64 = 1 << 20;

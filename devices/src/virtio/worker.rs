@@ -6,10 +6,11 @@ use std::sync::atomic::{AtomicBool, AtomicU16, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use sync::lock;
 
 use super::{Description, Device, DriverError, Interest, Virtqueue};
+use crate::guest_log;
 use crate::pci::Msix;
-use crate::{guest_log, lock};
 
 pub(super) const NO_VECTOR: u16 = 0xFFFF;
 

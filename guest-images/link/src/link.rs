@@ -6,6 +6,8 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
+use sync::lock;
+
 use crate::message::Frame;
 use crate::wire::{Wire, malformed};
 use crate::{Message, Stream};
@@ -38,10 +40,6 @@ struct FlowState {
     /// Received and not yet passed on.
     arrived: Vec<u8>,
     is_ended: bool,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Flow {

@@ -26,14 +26,9 @@ pub use sampler::Sampler;
 pub use stacks::StackProfile;
 pub use symbols::{Symbols, SymbolsError};
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
-
-fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// The CPU time of the calling thread.
 fn thread_time() -> Duration {

@@ -10,11 +10,12 @@ use std::thread::{self, Thread};
 use std::time::Duration;
 
 use sandbox::Role;
+use sync::lock;
 
 use crate::images::Images;
 use crate::recording::{BranchRecording, Sink, StackRecording};
 use crate::sampler::{Sample, Sampler};
-use crate::{Label, Memory, Symbols, lock, thread_time};
+use crate::{Label, Memory, Symbols, thread_time};
 
 /// Samples wait in a queue of this length. Any more are lost.
 const QUEUE_LENGTH: usize = 8192;

@@ -4,9 +4,10 @@ use std::fs::File;
 use std::io;
 use std::sync::{Arc, Mutex};
 
+use sync::lock;
+
 use crate::formats::perf_data::BranchProfile;
 use crate::formats::perf_samples::Spool;
-use crate::lock;
 use crate::profiler::Shared;
 use crate::sampler::Sample;
 use crate::stacks::{StackCounts, StackProfile};

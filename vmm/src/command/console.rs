@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use std::sync::{Arc, Mutex};
 
 use anyhow::anyhow;
-use devices::lock;
 use link::CONSOLE_PREFIX;
+use sync::lock;
 
 use crate::ending::Ending;
 

@@ -8,10 +8,10 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
-use devices::lock;
 use link::{Carrier, Job, Link, Message, Stream};
 use rustix::fs::SeekFrom;
 use sandbox::Role;
+use sync::lock;
 
 use super::streams::{self, Blocking, Keys};
 use crate::diagnostics;

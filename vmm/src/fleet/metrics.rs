@@ -5,10 +5,10 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use devices::lock;
 use engine::Cpu;
 use profile::{Label, Profiler};
 use rustix::time::{ClockId, clock_gettime};
+use sync::lock;
 
 use crate::machine::Machine;
 use crate::stats::Stats;

@@ -5,8 +5,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Mutex, OnceLock, mpsc};
 use std::time::Duration;
 
-use devices::lock;
 use rustix::event::{EventfdFlags, eventfd};
+use sync::lock;
 
 use crate::machine::{Hold, Pauser};
 

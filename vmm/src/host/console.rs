@@ -13,7 +13,7 @@ use std::time::Duration;
 use std::{mem, thread};
 
 use anyhow::{Context, Result, bail};
-use devices::lock;
+use sync::lock;
 
 /// How much output may wait. Beyond it the guest waits too, so that nothing is lost.
 const SPOOL_LIMIT: usize = 64 * 1024;

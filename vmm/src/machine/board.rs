@@ -12,7 +12,8 @@ use devices::rtc::{self, Rtc};
 use devices::serial::{self, Serial};
 use devices::system_control::{self, RESET_CONTROL_PORT, Request};
 use devices::traffic::{Flow, Traffic};
-use devices::{GuestRam, guest_log, lock};
+use devices::{GuestRam, guest_log};
+use sync::lock;
 
 use super::layout::{IO_APIC, PCI_ECAM};
 use super::{Blueprint, Clock, HaltWatch, Pauser, Stopper};

@@ -28,9 +28,10 @@ use devices::pci::{PciBus, SharedPciDevice};
 use devices::perfmon::Activity;
 use devices::serial::{self, Serial};
 use devices::traffic::{CountingSink, Flow, Traffic};
-use devices::{GuestRam, MsiSink, lock};
+use devices::{GuestRam, MsiSink};
 use engine::{Cpu, CpuState};
 use sandbox::Role;
+use sync::lock;
 use vm_memory::GuestAddress;
 use vpmu::Vpmu;
 

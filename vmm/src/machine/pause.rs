@@ -8,7 +8,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use devices::lock;
+use sync::lock;
 
 use super::Board;
 use crate::vcpu::{Doorbell, Vcpu};

@@ -3,10 +3,11 @@
 use std::io::{BufRead, Seek};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use devices::GuestRam;
 use devices::ioapic::EdgeLine;
 use devices::serial::{self, Serial};
-use devices::{GuestRam, lock};
 use snapshot::{Reader, Sections};
+use sync::lock;
 use vm_memory::{Bytes, GuestAddress};
 
 use super::save::ClockState;

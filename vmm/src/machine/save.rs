@@ -3,9 +3,10 @@
 use std::io::{self, BufWriter, Write};
 
 use anyhow::Result;
-use devices::{GuestRam, lock};
+use devices::GuestRam;
 use serde::{Deserialize, Serialize};
 use snapshot::{MAX_RAM_RUN, Section, State, Writer};
+use sync::lock;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
 use super::{Board, Still};

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Condvar, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
-use devices::lock;
+use sync::lock;
 
 /// Rung after anything changes that a vCPU must look at.
 #[derive(Default)]

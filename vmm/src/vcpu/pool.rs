@@ -9,9 +9,9 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::Result;
-use devices::lock;
 use engine::{Cpu, Exit};
 use sandbox::Role;
+use sync::lock;
 use vpmu::LbrStack;
 
 use super::{Vcpu, VcpuPlatform, spawn_thread};

@@ -3,8 +3,10 @@
 use std::ops::Range;
 use std::sync::Mutex;
 
+use sync::lock;
+
 use super::ram::HostPtr;
-use super::watch::{LINE_SIZE, lock};
+use super::watch::LINE_SIZE;
 use super::{Access, PAGE_MASK, PAGE_SHIFT, PAGE_SIZE, Privilege, left_in_page};
 use crate::bits::{dr7, rflags};
 use crate::cpu::Core;

@@ -11,7 +11,9 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
+
+use sync::lock;
 
 use super::{PAGE_MASK, PAGE_SHIFT};
 
@@ -168,9 +170,4 @@ impl CodeWatch {
             watcher.obeyed.store(epoch, SeqCst);
         }
     }
-}
-
-/// The data under these locks is valid after every step, so a panic elsewhere cannot spoil it.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

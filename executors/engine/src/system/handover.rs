@@ -7,6 +7,7 @@
 use std::sync::{Arc, Mutex};
 
 use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic};
+use sync::lock;
 use vpmu::Ring;
 
 use super::segment::{is_null, rpl};
@@ -15,7 +16,6 @@ use crate::bits::{cr4, seg};
 use crate::cpu::Core;
 use crate::decode::{Decoded, MAX_LENGTH};
 use crate::interpret::Outcome;
-use crate::memory::watch::lock;
 use crate::{Cpu, Exception, Ram, Segment};
 
 const HLT: u8 = 0xF4;

@@ -7,9 +7,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
+use sync::lock;
+
 use super::site::Sites;
 use super::store::{MOST_CHUNKS, Store};
-use crate::memory::watch::lock;
 
 /// In MiB: what a VM's vCPUs share, what each needs of that for its TLB and its other tables, and
 /// what a chunk of code takes together with its own. Copies of guest code come out of it too.

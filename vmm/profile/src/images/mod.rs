@@ -12,6 +12,7 @@ use std::sync::mpsc::{self, SyncSender};
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
+use sync::lock;
 
 pub use self::relatives::Finder;
 use self::relatives::Request;
@@ -19,7 +20,6 @@ use self::search::{Allowance, Found};
 use crate::elf::{self, Header, Identity, Segment};
 use crate::guest::kernel::{IMAGE_WINDOW, LINKED_TEXT, Placement};
 use crate::guest::{Memory, PAGE_SIZE, Page, Space, page_of};
-use crate::lock;
 
 const MOST_IMAGES: usize = 16_384;
 const MOST_KERNELS: usize = 8;

@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use object::read::ReadCache;
 use rustc_hash::FxHashMap;
 use rustix::fs::{FileType, Mode, OFlags, Stat};
+use sync::lock;
 
 use super::table::Table;
 use crate::elf::{self, Header, Identity, MAGIC};
-use crate::lock;
 
 const MOST_OPENED_FILES: usize = 16_384;
 const MOST_BUILDS: usize = 1 << 18;

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
+use sync::lock;
 
 use self::catalog::{Catalog, OpenedFiles};
 use self::table::{Kallsyms, Table};
@@ -18,7 +19,6 @@ use crate::elf::{Header, Identity, MAGIC};
 use crate::guest::kernel::{self, Placement};
 use crate::guest::{Memory, kallsyms};
 use crate::images::Image;
-use crate::lock;
 
 /// What perf and pprof call a kernel.
 pub const KERNEL_NAME: &str = "[kernel.kallsyms]";
