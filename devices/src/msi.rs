@@ -19,6 +19,6 @@ pub trait MsiSink: Send + Sync {
 /// A sink that keeps what it is sent, for tests.
 impl MsiSink for std::sync::Mutex<Vec<Msi>> {
     fn send(&self, message: Msi) {
-        crate::lock(self).push(message);
+        sync::lock(self).push(message);
     }
 }
