@@ -9,7 +9,7 @@ use crate::{Kernel, Missing, host, tool};
 
 const SUITE: &str = "bookworm";
 
-/// The recipe of `docs/disks-and-network.md`. The kernel is the cached one and not a package of
+/// The recipe of `docs/machine.md`. The kernel is the cached one and not a package of
 /// the guest's own, because the devices' driver is built against its headers.
 const RECIPE: &str = r#"
     debootstrap --variant=minbase \

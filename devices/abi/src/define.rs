@@ -24,7 +24,6 @@ pub struct Structure {
 pub struct Field {
     pub name: &'static str,
     pub doc: &'static str,
-    pub offset: usize,
     pub shape: Shape,
 }
 
@@ -110,7 +109,6 @@ macro_rules! abi {
                 fields: &[$($crate::define::Field {
                     name: stringify!($field),
                     doc: concat!($($field_doc),+),
-                    offset: std::mem::offset_of!($name, $field),
                     shape: <$field_kind as $crate::define::Wire>::SHAPE,
                 }),+],
             }),*],

@@ -1,7 +1,7 @@
 //! The one definition of what the profiler devices, their Linux driver and `vprof` exchange.
 //!
 //! Each module is one `abi!` block. The devices and the tool use its Rust items. The driver's
-//! header comes from [`c_header`], and the manual's reference page from [`reference`].
+//! header comes from [`c_header`].
 
 #![forbid(unsafe_code)]
 
@@ -16,7 +16,7 @@ pub mod profiler;
 pub mod sampler;
 pub mod transport;
 
-pub use render::{c_header, reference};
+pub use render::c_header;
 
 /// Every module, each after those whose structures it embeds.
 const SECTIONS: &[&define::Section] =

@@ -1,4 +1,4 @@
-//! Renders the definitions as a C header and as the manual's reference page.
+//! Renders the definitions as a C header.
 
 use crate::SECTIONS;
 use crate::define::{Constant, Field, Section, Shape, Structure};
@@ -10,14 +10,6 @@ const HEADER_START: &str = "\
 #define PERFVISOR_ABI_H
 
 #include <linux/types.h>
-";
-
-const REFERENCE_START: &str = "\
-# Device ABI reference
-
-This page is generated from `devices/abi/src`; [device-abi.md](device-abi.md) explains it. In C, the constant
-`REVISION` of the section `transport` is `PV_TRANSPORT_REVISION`, and its structure `Command` is
-`struct pv_transport_command`. Every field is little-endian.
 ";
 
 /// The text of `perfvisor_abi.h`.
@@ -43,7 +35,7 @@ fn c_constant(section: &Section, Constant { name, doc, value }: &Constant) -> St
 
 fn c_structure(section: &Section, Structure { name, doc, size, fields }: &Structure) -> String {
     let name = c_structure_name(section.name, name);
-    let field = |Field { name, doc, shape, .. }: &Field| {
+    let field = |Field { name, doc, shape }: &Field| {
         format!("\t/*{doc} */\n\t{};\n", c_declaration(shape, name))
     };
     let fields: String = fields.iter().map(field).collect();
@@ -72,36 +64,6 @@ fn c_structure_name(section: &str, name: &str) -> String {
     text
 }
 
-/// The text of `docs/device-abi-reference.md`.
-pub fn reference() -> String {
-    let mut text = String::from(REFERENCE_START);
-    for Section { name, constants, structures } in SECTIONS {
-        text += &format!("\n## {name}\n\n| Constant | Value | Meaning |\n|---|---|---|\n");
-        for Constant { name, doc, value } in *constants {
-            text += &format!("| `{name}` | {} |{} |\n", number(*value), cell(doc));
-        }
-        for Structure { name, doc, size, fields } in *structures {
-            text += &format!("\n### {name}, {size} bytes\n\n{}\n\n", doc.trim());
-            text += "| Offset | Field | Type | Meaning |\n|---|---|---|---|\n";
-            for Field { name, doc, offset, shape } in *fields {
-                text += &format!("| {offset} | `{name}` | `{}` |{} |\n", kind(shape), cell(doc));
-            }
-        }
-    }
-    text
-}
-
-fn kind(shape: &Shape) -> String {
-    match shape {
-        Shape::Integer(name) | Shape::Structure { name, .. } => (*name).to_owned(),
-        Shape::Array(element, length) => format!("{}[{length}]", kind(element)),
-    }
-}
-
-fn cell(doc: &str) -> String {
-    doc.replace('|', "\\|")
-}
-
 /// Sizes and counts read best in decimal; IDs, masks and request numbers in hexadecimal.
 fn number(value: u64) -> String {
     if value <= 4096 { value.to_string() } else { format!("{value:#x}") }
@@ -112,14 +74,14 @@ mod tests {
     use std::{env, fs};
 
     #[test]
-    fn the_manual_has_the_current_reference() {
-        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/device-abi-reference.md");
+    fn the_header_in_the_repository_is_current() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/perfvisor_abi.h");
         if env::var_os("PERFVISOR_BLESS").is_some() {
-            fs::write(path, super::reference()).unwrap();
+            fs::write(path, super::c_header()).unwrap();
         }
         assert!(
-            fs::read_to_string(path).unwrap() == super::reference(),
-            "the page is stale; run `PERFVISOR_BLESS=1 cargo test -p perfvisor-abi`"
+            fs::read_to_string(path).unwrap() == super::c_header(),
+            "the header is stale; run `PERFVISOR_BLESS=1 cargo test -p perfvisor-abi`"
         );
     }
 }

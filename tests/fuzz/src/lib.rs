@@ -1,6 +1,6 @@
 //! What the fuzz targets share, and the harnesses that span several crates.
 //!
-//! The other harnesses lie among the tests of what they fuzz. See `docs/fuzzing.md`.
+//! The other harnesses lie among the tests of what they fuzz. See `docs/contributing/testing.md`.
 
 #![forbid(unsafe_code)]
 

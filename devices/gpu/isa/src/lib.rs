@@ -1,7 +1,7 @@
 //! The instruction set and the code objects of Perfvisor's virtual GPU.
 //!
 //! The compiler writes a [`Kernel`] with [`Kernel::encode`], and the device reads it back with
-//! [`Kernel::decode`], which is also the validator. `docs/gpu-isa.md` is the reference.
+//! [`Kernel::decode`], which is also the validator. `docs/device-abi.md` is the reference.
 
 mod alu;
 mod instruction;

@@ -71,7 +71,7 @@ fn the_validator_names_each_problem() {
 
 #[test]
 fn the_reference_page_has_every_opcode() {
-    let page = include_str!("../../../../docs/gpu-isa.md");
+    let page = include_str!("../../../../docs/device-abi.md");
     let kernel = every_instruction();
     let bytes = kernel.encode();
     let encodings = bytes[HEADER_BYTES..].chunks(INSTRUCTION_BYTES as usize);
