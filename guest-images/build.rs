@@ -3,8 +3,8 @@
 mod build {
     pub mod builtin;
     pub mod driver;
+    pub mod lbr_check;
     pub mod linux;
-    pub mod probe;
     pub mod program;
 }
 
@@ -12,5 +12,5 @@ fn main() {
     build::builtin::build();
     build::driver::list_sources();
     build::linux::build();
-    build::probe::build();
+    build::lbr_check::build();
 }

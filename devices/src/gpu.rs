@@ -10,7 +10,7 @@ use gpu_device::{Gpu, Progress};
 use snapshot::{Section, StateError};
 use sync::lock;
 
-use crate::command::{Bus, CommandSet, Request, Result};
+use crate::mailbox::{Bus, MailboxDevice, Request, Result};
 use crate::traffic::Flow;
 
 /// The cycles that the thread runs at a time, and so the longest that a command has to wait.
@@ -88,7 +88,7 @@ impl GpuProfiler {
     }
 }
 
-impl CommandSet for GpuProfiler {
+impl MailboxDevice for GpuProfiler {
     const DEVICE_ID: u16 = DEVICE_GPU;
 
     fn execute(&mut self, request: &mut Request<'_>) -> Result {

@@ -7,11 +7,11 @@
 
 pub mod access;
 pub mod apic;
-pub mod command;
 pub mod fw_cfg;
 pub mod gpu;
 pub mod guest_log;
 pub mod ioapic;
+pub mod mailbox;
 mod msi;
 pub mod pci;
 pub mod perfmon;

@@ -13,12 +13,12 @@ pub static VPROF: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/vprof"));
 pub static DRIVER_SOURCES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/driver.rs"));
 
 /// The only process of a kernel under `check-kernel`: a freestanding Linux executable.
-pub static PROBE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probe"));
+pub static LBR_CHECK: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/lbr-check"));
 
 // `build.rs` compiles the guests. These never-enabled modules only lead `cargo fmt` to their source.
 #[cfg(false)]
 #[path = "../builtin/main.rs"]
 mod builtin;
 #[cfg(false)]
-#[path = "../probe/main.rs"]
-mod probe;
+#[path = "../lbr-check/main.rs"]
+mod lbr_check;

@@ -55,7 +55,7 @@ pub enum Tool {
     CheckKernel(crate::check_kernel::Options),
     /// Show a guest's CPUID table, or check anyone's
     #[command(subcommand)]
-    Cpuid(crate::cpuid_tool::CpuidCommand),
+    Cpuid(crate::cpuid_tool::CpuidTool),
     /// Pause, resume or save a running VM
     Ctl(crate::ctl::Options),
     /// List the faults that --vpmu lbr,fault=NAME can stage

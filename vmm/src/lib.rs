@@ -72,7 +72,7 @@ fn run(cli: Cli) -> Result<Ending> {
     }
     match cli.tool {
         Some(Tool::CheckKernel(options)) => check_kernel::run(&options),
-        Some(Tool::Cpuid(command)) => command.run(),
+        Some(Tool::Cpuid(tool)) => tool.run(),
         Some(Tool::Ctl(options)) => options.run(),
         Some(Tool::Faults) => cpuid_tool::list_faults(),
         Some(Tool::Doctor) => kvm::doctor::run(),

@@ -6,7 +6,7 @@
 use abi::perfmon::{Attribute, Description, Event, Layout, Name};
 
 use super::events::{Meter, Model};
-use crate::command::{Errno, Result};
+use crate::mailbox::{Errno, Result};
 
 const NO_EVENT: u64 = 0;
 const SELECTOR_BITS: usize = 8;

@@ -18,7 +18,7 @@ pub use activity::{Activity, Total};
 use self::events::Meter;
 use self::source::Source;
 use self::state::PerfmonState;
-use crate::command::{CommandSet, Errno, Request, Result};
+use crate::mailbox::{Errno, MailboxDevice, Request, Result};
 use crate::traffic::Traffic;
 
 /// What the host lets this guest do.
@@ -91,7 +91,7 @@ impl Perfmon {
     }
 }
 
-impl CommandSet for Perfmon {
+impl MailboxDevice for Perfmon {
     const DEVICE_ID: u16 = abi::transport::DEVICE_PERFMON;
 
     fn execute(&mut self, request: &mut Request<'_>) -> Result {

@@ -9,7 +9,7 @@ use super::Policy;
 use super::counters::{Counters, Program};
 use super::events::Meter;
 use super::state::{OwnerState, SourceState};
-use crate::command::{Errno, Result};
+use crate::mailbox::{Errno, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Owner {

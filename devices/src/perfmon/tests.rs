@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use sync::lock;
 
 use super::*;
-use crate::command::testing::Driver;
+use crate::mailbox::testing::Driver;
 use crate::traffic::Flow;
 
 const VCPUS: usize = 3;

@@ -18,8 +18,8 @@ use vm_memory::{Bytes, GuestAddress};
 use zerocopy::{FromBytes, IntoBytes};
 
 use self::state::{SamplerState, UnitState};
-use crate::command::{Bus, CommandSet, Errno, Request, Result};
 use crate::guest_log;
+use crate::mailbox::{Bus, Errno, MailboxDevice, Request, Result};
 
 /// Taking a vCPU from its executor more often than this would leave it little time to run.
 const MINIMUM_INTERVAL: Duration = Duration::from_micros(50);
@@ -193,7 +193,7 @@ fn read_parameter(bus: &Bus, controls: &Controls) -> Option<u64> {
     }
 }
 
-impl CommandSet for Sampler {
+impl MailboxDevice for Sampler {
     const DEVICE_ID: u16 = abi::transport::DEVICE_SAMPLER;
 
     fn execute(&mut self, request: &mut Request<'_>) -> Result {

@@ -3,7 +3,7 @@
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::*;
-use crate::command::testing::{Driver, RAM_SIZE};
+use crate::mailbox::testing::{Driver, RAM_SIZE};
 
 /// One cycle is one nanosecond.
 const TSC_KHZ: u32 = 1_000_000;

@@ -7,6 +7,7 @@
 mod frame;
 mod read;
 mod section;
+#[cfg(feature = "tamper")]
 mod tamper;
 #[cfg(test)]
 mod tests;

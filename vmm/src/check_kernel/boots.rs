@@ -210,11 +210,11 @@ pub fn arguments(row: &Row, kernel: &Path, folder: &Path) -> Vec<OsString> {
     words.map(OsString::from).into_iter().chain(files).collect()
 }
 
-/// The probe as init, and the device through which it writes to the kernel's log.
+/// lbr-check as init, and the device through which it writes to the kernel's log.
 fn initramfs() -> io::Result<Vec<u8>> {
     const MEMORY_DEVICES: u32 = 1;
     const KMSG: u32 = 11;
-    let probe = guest_images::PROBE;
+    let probe = guest_images::LBR_CHECK;
     let mut init =
         NewcBuilder::new("init").mode(libc::S_IFREG | 0o755).write(Vec::new(), probe.len() as u32);
     init.write_all(probe)?;

@@ -56,7 +56,7 @@ pub struct Options {
     #[arg(long, value_name = "FILE")]
     junit: Option<PathBuf>,
 
-    /// Keep each row's console log, and the probe's initramfs, in DIR
+    /// Keep each row's console log, and lbr-check's initramfs, in DIR
     #[arg(long, value_name = "DIR")]
     logs: Option<PathBuf>,
 

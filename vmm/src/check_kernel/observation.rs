@@ -1,4 +1,4 @@
-//! What a kernel did in one boot: by its log, by the probe's report, and by the PMU's own counts.
+//! What a kernel did in one boot: by its log, by lbr-check's report, and by the PMU's own counts.
 
 use std::fmt;
 use std::time::Duration;
@@ -7,12 +7,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::ending::TIMEOUT;
 
-const PROBE: &str = "perfvisor-probe: ";
-/// The probe's two tasks each report on each mode.
+const LBR_CHECK: &str = "lbr-check: ";
+/// lbr-check's two tasks each report on each mode.
 const TASKS: u32 = 2;
 /// Fewer samples than this say nothing.
 const LEAST_SAMPLES: u32 = 10;
-/// The rest falls where the probe's loop starts or ends.
+/// The rest falls where lbr-check's loop starts or ends.
 const TRUE_PERCENT: u64 = 90;
 
 /// What the PMU saw, from `--stats-json`.
@@ -26,11 +26,11 @@ pub struct Statistics {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum End {
-    /// The probe ran to its end.
+    /// lbr-check ran to its end.
     Finished,
     Panicked,
     Hung,
-    /// A triple fault, a reset before the probe's end, or the like.
+    /// A triple fault, a reset before lbr-check's end, or the like.
     Crashed,
 }
 
@@ -45,7 +45,7 @@ pub enum Stacks {
     Empty,
     Wrong,
     NoSamples,
-    /// The probe did not get this far.
+    /// lbr-check did not get this far.
     Unknown,
 }
 
@@ -90,7 +90,7 @@ impl Observation {
         let from = |mark: &'static str| {
             log.lines().filter_map(move |line| Some(printable(&line[line.find(mark)?..])))
         };
-        let said = |word: &str| log.contains(&format!("{PROBE}{word}"));
+        let said = |word: &str| log.contains(&format!("{LBR_CHECK}{word}"));
         let panic = from("Kernel panic").next();
         let end = match status {
             _ if panic.is_some() => End::Panicked,
@@ -115,7 +115,7 @@ impl Observation {
             duration,
             names_arch_lbr: log.contains("Architectural LBR"),
             announces_depth: log.contains("-deep LBR"),
-            cause: panic.or(from("perfvisor-probe: failed").next()).or(cause),
+            cause: panic.or(from("lbr-check: failed").next()).or(cause),
         }
     }
 
@@ -175,7 +175,7 @@ impl fmt::Display for Stacks {
     }
 }
 
-/// The sum of the probe's lines for one mode.
+/// The sum of lbr-check's lines for one mode.
 #[derive(Default)]
 struct Tally {
     tasks: u32,
@@ -189,7 +189,7 @@ struct Tally {
 impl Tally {
     fn read(log: &str, mode: &str) -> Self {
         let mut tally = Self::default();
-        let mark = format!("{PROBE}{mode} ");
+        let mark = format!("{LBR_CHECK}{mode} ");
         for (_, fields) in
             log.lines().filter_map(|line| line.split_once(&mark)).take(TASKS as usize)
         {

@@ -229,9 +229,8 @@ mod tests {
 
     fn verdict(row: &str, tally: &str, rest: &str, status: i32, stored: usize) -> Verdict {
         let lines = ["branches", "branches", "call-stack", "call-stack"]
-            .map(|mode| format!("[ 1.0] perfvisor-probe: {mode} {tally}\r\n"));
-        let log =
-            format!("perfvisor-probe: started\n{}{rest}\nperfvisor-probe: done", lines.concat());
+            .map(|mode| format!("[ 1.0] lbr-check: {mode} {tally}\r\n"));
+        let log = format!("lbr-check: started\n{}{rest}\nlbr-check: done", lines.concat());
         let json = serde_json::json!({"guest_xsaves": stored, "largest_xsaves_bytes": stored});
         let seen = Observation::new(
             &log,

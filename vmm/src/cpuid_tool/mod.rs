@@ -15,14 +15,14 @@ use crate::ending::Ending;
 
 /// What to do with CPUID.
 #[derive(Debug, Subcommand)]
-pub enum CpuidCommand {
+pub enum CpuidTool {
     /// Print the table that a guest gets
     Show(show::Options),
     /// Check a CPUID dump, or this host, by the rules that a guest's table must pass
     Check(check::Options),
 }
 
-impl CpuidCommand {
+impl CpuidTool {
     pub fn run(&self) -> Result<Ending> {
         match self {
             Self::Show(options) => show::run(options),

@@ -10,7 +10,7 @@ mod sampler;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
-use devices::command::{Bus, CommandPci, CommandSet, Socket};
+use devices::mailbox::{Bus, MailboxDevice, MailboxPci, Socket};
 
 use self::options::{DeviceConfig, Kind};
 use crate::machine::Machine;
@@ -32,13 +32,13 @@ pub fn plug_in(machine: &mut Machine, devices: &[DeviceConfig]) -> Result<()> {
 }
 
 /// Puts the device that `build` makes on the PCI bus, with `vectors` MSI-X vectors.
-fn add_function<D: CommandSet + 'static>(
+fn add_function<D: MailboxDevice + 'static>(
     machine: &mut Machine,
     vectors: u16,
     build: impl FnOnce(Bus) -> D,
 ) -> Result<()> {
     let traffic = machine.traffic();
     let socket = Socket { ram: machine.ram(), sink: machine.msi_sink(), traffic };
-    let function = CommandPci::new(socket, vectors, build);
+    let function = MailboxPci::new(socket, vectors, build);
     machine.add_pci_device(Arc::new(Mutex::new(function))).map(drop)
 }

@@ -23,13 +23,13 @@ const DEVICE_SHIFT: u32 = 48;
 const STAND_IN_DEVICE: u64 = 0xFFFF;
 
 /// Turns the host's owners and inode numbers into the guest's.
-pub struct Translator {
+pub struct IdMap {
     uid: u32,
     gid: u32,
     devices: HashMap<u64, u64>,
 }
 
-impl Translator {
+impl IdMap {
     pub fn new(exports: &Exports) -> Self {
         let root = Identity::of(&exports.shares[ROOT_SHARE].status);
         Self {
@@ -88,7 +88,7 @@ impl Server {
 
     pub fn getattr(&mut self, node: NodeId) -> Result<AttrOut> {
         let attr = if self.nodes.key(node)?.is_some() {
-            self.translator.attr(&status(self.nodes.descriptor(node)?)?)
+            self.ids.attr(&status(self.nodes.descriptor(node)?)?)
         } else {
             let mode = FileType::Directory.as_raw_mode() | 0o555;
             Attr { ino: stand_in_inode(node), mode, nlink: 1, ..Attr::default() }
@@ -118,7 +118,7 @@ impl Server {
         let is_set = |field| change.valid & field != 0;
 
         // Giving a file away needs privileges that we may have, and the guest must not.
-        let shown = self.translator.attr(&before);
+        let shown = self.ids.attr(&before);
         if is_set(FATTR_UID) && change.uid != shown.uid
             || is_set(FATTR_GID) && change.gid != shown.gid
         {

@@ -222,7 +222,7 @@ impl Server {
         let mut entries = RawDir::new(folder, &mut buffer);
         while let Some(entry) = entries.next() {
             let entry = entry?;
-            let inode = self.translator.inode(Identity { inode: entry.ino(), ..key.identity });
+            let inode = self.ids.inode(Identity { inode: entry.ino(), ..key.identity });
             if !listing.add(entry.file_name(), inode, entry.file_type(), entry.next_entry_cookie())
             {
                 break;

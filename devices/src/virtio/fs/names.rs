@@ -53,7 +53,7 @@ impl Server {
             Some(id) => (id, self.getattr(id)?.attr),
             None => {
                 let (id, status) = self.lookup_on_host(parent, name)?;
-                (id, self.translator.attr(&status))
+                (id, self.ids.attr(&status))
             }
         };
         let (entry_valid, attr_valid) = (self.cache_seconds(parent)?, self.cache_seconds(nodeid)?);

@@ -9,7 +9,7 @@ use rustix::io::{Errno, Result};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::abi::*;
-use super::attributes::Translator;
+use super::attributes::IdMap;
 use super::exports::Exports;
 use super::files::Handle;
 use super::names::Name;
@@ -59,7 +59,7 @@ pub struct Server {
     pub nodes: Nodes,
     pub handles: HashMap<u64, Handle>,
     pub next_handle: u64,
-    pub translator: Translator,
+    pub ids: IdMap,
     pub stdio: Stdio,
     pub on_open: Box<dyn Fn(BorrowedFd<'_>) + Send>,
 }
@@ -70,7 +70,7 @@ impl Server {
             nodes: Nodes::new(&exports, limits.nodes, limits.cached_descriptors()),
             handles: HashMap::new(),
             next_handle: 1,
-            translator: Translator::new(&exports),
+            ids: IdMap::new(&exports),
             stdio: Stdio::default(),
             on_open: Box::new(|_| {}),
             exports,

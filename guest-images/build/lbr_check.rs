@@ -1,11 +1,11 @@
-//! Builds the probe of `check-kernel`: a freestanding Linux program, so that it needs next to
+//! Builds lbr-check, for `check-kernel`: a freestanding Linux program, so that it needs next to
 //! nothing from the kernel under test.
 
 use super::program;
 
 pub fn build() {
     program::compile(
-        "probe",
+        "lbr-check",
         &[
             "-Clto",
             "-Crelocation-model=static",

@@ -1,8 +1,8 @@
-//! The PCI command transport that the profiler devices share.
+//! The PCI mailbox that the profiler devices share as their transport.
 //!
 //! The driver writes a command's address to a register. The transport copies the command out of
 //! guest RAM once, runs it on the writing vCPU's thread and writes the result back. A device is a
-//! [`CommandSet`], which knows nothing of PCI.
+//! [`MailboxDevice`], which knows nothing of PCI.
 
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod testing;
@@ -34,7 +34,7 @@ const CLASS: u32 = 0x11_01_00;
 pub type Result<T = ()> = std::result::Result<T, Errno>;
 
 /// What a device does, apart from how commands reach it.
-pub trait CommandSet: Send {
+pub trait MailboxDevice: Send {
     /// The PCI device ID.
     const DEVICE_ID: u16;
 
@@ -108,14 +108,14 @@ pub struct Bus {
     pub traffic: Arc<Traffic>,
 }
 
-/// A [`CommandSet`] as a PCI function.
-pub struct CommandPci<D> {
+/// A [`MailboxDevice`] as a PCI function.
+pub struct MailboxPci<D> {
     config: ConfigSpace,
     bus: Bus,
     device: D,
 }
 
-impl<D: CommandSet> CommandPci<D> {
+impl<D: MailboxDevice> MailboxPci<D> {
     /// A function with `vectors` MSI-X vectors, at least one, around the device that `build` makes.
     pub fn new(socket: Socket, vectors: u16, build: impl FnOnce(Bus) -> D) -> Self {
         let mut config = ConfigSpace::new(Identity {
@@ -167,7 +167,7 @@ impl<D: CommandSet> CommandPci<D> {
     }
 }
 
-impl<D: CommandSet> PciDevice for CommandPci<D> {
+impl<D: MailboxDevice> PciDevice for MailboxPci<D> {
     fn config(&self) -> &ConfigSpace {
         &self.config
     }

@@ -11,7 +11,7 @@ struct Adder {
     calls: u32,
 }
 
-impl CommandSet for Adder {
+impl MailboxDevice for Adder {
     const DEVICE_ID: u16 = 1;
 
     fn execute(&mut self, request: &mut Request<'_>) -> Result {

@@ -99,7 +99,7 @@ pub fn log(text: fmt::Arguments<'_>) {
     const O_WRONLY: u64 = 1;
     let mut line = Line { bytes: [0; 256], len: 0 };
     // Level 2, critical, reaches the console even under `quiet`.
-    let _ = writeln!(line, "<2>perfvisor-probe: {text}");
+    let _ = writeln!(line, "<2>lbr-check: {text}");
     // SAFETY: the call reads the string.
     if let Ok(file) = unsafe { syscall(OPEN, &[c"/kmsg".as_ptr() as u64, O_WRONLY]) } {
         write(file as i32, &line.bytes[..line.len]);

@@ -2,9 +2,9 @@
 //! branch mode and then in call-stack mode, and reports through the kernel's log:
 //!
 //! ```text
-//! perfvisor-probe: started
-//! perfvisor-probe: branches errno=0 samples=80 true=79 empty=0 deepest=32
-//! perfvisor-probe: done
+//! lbr-check: started
+//! lbr-check: branches errno=0 samples=80 true=79 empty=0 deepest=32
+//! lbr-check: done
 //! ```
 //!
 //! Each mode gives one line for each task.

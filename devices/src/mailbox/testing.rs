@@ -7,7 +7,7 @@ use sync::lock;
 use vm_memory::{Bytes, GuestAddress};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{Bus, CommandPci, CommandSet, Errno, MSIX_BAR, Result, Socket};
+use super::{Bus, Errno, MSIX_BAR, MailboxDevice, MailboxPci, Result, Socket};
 use crate::pci::PciDevice;
 use crate::{Msi, allocate_ram};
 
@@ -20,17 +20,17 @@ const MSIX_CONTROL: usize = 0x42;
 const MSIX_ENABLE: u16 = 1 << 15;
 
 pub struct Driver<D> {
-    pub function: CommandPci<D>,
+    pub function: MailboxPci<D>,
     pub bus: Bus,
     messages: Arc<Mutex<Vec<Msi>>>,
 }
 
-impl<D: CommandSet> Driver<D> {
+impl<D: MailboxDevice> Driver<D> {
     pub fn new(vectors: u16, build: impl FnOnce(Bus) -> D) -> Self {
         let ram = allocate_ram(&[(GuestAddress(0), RAM_SIZE as usize)]).unwrap();
         let messages = Arc::new(Mutex::new(Vec::new()));
         let socket = Socket { ram, sink: messages.clone(), traffic: Arc::default() };
-        let mut function = CommandPci::new(socket, vectors, build);
+        let mut function = MailboxPci::new(socket, vectors, build);
         function.config.write(PCI_COMMAND, &[BUS_MASTER]);
         function.config.write(MSIX_CONTROL, &MSIX_ENABLE.to_le_bytes());
         let bus = function.bus.clone();
