@@ -16,6 +16,24 @@ pub struct Override {
 }
 
 impl Override {
+    /// Sets the register `at` to `value`. Fails for a subleaf of a leaf that has none.
+    pub fn new(at: Location, value: u32) -> Result<Self, ParseOverrideError> {
+        if at.subleaf != 0 && !leaf::has_subleaves(at.leaf) {
+            return Err(ParseOverrideError::NoSubleaves(at.leaf));
+        }
+        Ok(Self { at, value })
+    }
+
+    /// The register that it sets.
+    pub fn location(&self) -> Location {
+        self.at
+    }
+
+    /// What it sets the register to.
+    pub fn value(&self) -> u32 {
+        self.value
+    }
+
     /// Whether the register follows XCR0 or IA32_XSS. KVM rewrites those, whatever it is given.
     pub fn is_xsave_size(&self) -> bool {
         matches!(self.at, Location { leaf: leaf::XSAVE, subleaf: 0 | 1, register: Register::Ebx })
@@ -51,10 +69,7 @@ impl FromStr for Override {
         let (leaf, subleaf, value) = (number(leaf)?, number(subleaf)?, number(value)?);
         let register =
             Register::named(name).ok_or_else(|| ParseOverrideError::Register(name.to_owned()))?;
-        if subleaf != 0 && !leaf::has_subleaves(leaf) {
-            return Err(ParseOverrideError::NoSubleaves(leaf));
-        }
-        Ok(Self { at: Location::new(leaf, subleaf, register), value })
+        Self::new(Location::new(leaf, subleaf, register), value)
     }
 }
 

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use crate::Fault;
 
 const DEFAULT_DEPTH: usize = 32;
+const DEPTHS: [usize; 4] = [8, 16, 24, 32];
 
 /// The processor that a guest is told it has, which decides the events that perf knows by name.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -35,6 +36,17 @@ pub struct PmuModel {
 impl PmuModel {
     /// The width of every counter, in bits.
     pub const COUNTER_WIDTH: u32 = 48;
+
+    /// A PMU with counters and no LBRs.
+    pub fn counters(microarchitecture: Microarchitecture) -> Self {
+        Self { counters: true, microarchitecture, ..Self::default() }
+    }
+
+    /// The same PMU with `depth` LBRs. `None` if it has no counters, or no PMU has that depth.
+    pub fn with_lbr(self, depth: usize, has_xsave: bool) -> Option<Self> {
+        let is_valid = self.counters && DEPTHS.contains(&depth);
+        is_valid.then_some(Self { lbr_depth: depth, lbr_xsave: has_xsave, ..self })
+    }
 
     /// Whether there is a PMU at all.
     pub fn has_counters(&self) -> bool {
@@ -128,7 +140,7 @@ impl PmuModel {
                     Some(*fault.ok_or_else(|| bad_value("a name that `perfvisor faults` lists"))?);
             }
             "depth" => {
-                let depth = value.parse().ok().filter(|depth| [8, 16, 24, 32].contains(depth));
+                let depth = value.parse().ok().filter(|depth| DEPTHS.contains(depth));
                 self.lbr_depth = depth.ok_or_else(|| bad_value("8, 16, 24 or 32"))?;
             }
             "xsave" => {

@@ -8,11 +8,11 @@ use cpuid::{CpuidTable, Features};
 use devices::GuestRam;
 use engine::{Cpu, Exit, RdpmcTrap};
 
+use crate::board::host_tsc;
 use crate::boot::Guest;
-use crate::config::{Accel, MachineConfig};
 use crate::handover::{Handover, Mode, NativeExecutor, Settings, StandIn};
 use crate::kvm::{Host, KvmVcpu, Vm};
-use crate::machine::host_tsc;
+use crate::spec::{Accel, MachineSpec};
 use crate::stats::Stats;
 use crate::vcpu::VcpuPlatform;
 
@@ -78,29 +78,29 @@ pub trait Executor {
 ///
 /// `suits` says why a KVM cannot run this guest, if it cannot.
 pub fn select(
-    config: &MachineConfig,
+    spec: &MachineSpec,
     guest: Guest,
     suits: &dyn Fn(&Host) -> Result<()>,
     ram: &GuestRam,
 ) -> Result<(Accelerator, Option<String>)> {
-    let mode = config.vpmu.mode;
+    let mode = spec.vpmu.mode;
     let kvm = |host: Host| -> Result<_> {
         suits(&host)?;
         Ok(Accelerator::Kvm { vm: Arc::new(Vm::new(&host.kvm, ram.clone())?), host, mode })
     };
     ensure!(
-        config.threads.is_none() || matches!(config.accel, Accel::Auto | Accel::Soft),
+        spec.threads.is_none() || matches!(spec.accel, Accel::Auto | Accel::Soft),
         "--threads is for the engine, since KVM needs a thread for each vCPU; use --accel soft"
     );
-    if let Some(option) = config.unstageable_under_kvm().filter(|_| config.accel != Accel::Soft) {
+    if let Some(option) = spec.unstageable_under_kvm().filter(|_| spec.accel != Accel::Soft) {
         let choice = format!("using --accel soft: KVM cannot stage {option}");
-        if config.accel == Accel::Auto {
+        if spec.accel == Accel::Auto {
             return Ok((Accelerator::Soft, Some(choice)));
         }
         log::warn!("{choice}");
         return Ok((Accelerator::Soft, None));
     }
-    Ok(match config.accel {
+    Ok(match spec.accel {
         Accel::Soft => (Accelerator::Soft, None),
         Accel::StandIn => (Accelerator::StandIn(mode), None),
         Accel::Kvm => {
@@ -116,7 +116,7 @@ pub fn select(
             }
             (kvm(host).map_err(refusal)?, None)
         }
-        Accel::Auto => match suitable_host(config).and_then(kvm) {
+        Accel::Auto => match suitable_host(spec).and_then(kvm) {
             Ok(kvm) => {
                 (kvm, Some("using --accel kvm: this host's KVM has hardware support".into()))
             }
@@ -125,8 +125,8 @@ pub fn select(
     })
 }
 
-fn suitable_host(config: &MachineConfig) -> Result<Host> {
-    ensure!(config.threads.is_none(), "--threads asks for the engine");
+fn suitable_host(spec: &MachineSpec) -> Result<Host> {
+    ensure!(spec.threads.is_none(), "--threads asks for the engine");
     let host = Host::open()?;
     host.weakness().map_or(Ok(host), |weakness| Err(anyhow!(weakness)))
 }

@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 use std::process;
 
-use clap::{ArgAction, Args, Parser, Subcommand};
+use clap::{ArgAction, Parser, Subcommand};
 
 use crate::command::{CommandOptions, fetch};
-use crate::config::MachineConfig;
+use crate::config::{GuestOptions, MachineConfig};
 use crate::host::seccomp::Seccomp;
 use crate::{diagnostics, ending};
 
@@ -81,39 +81,6 @@ pub enum Tool {
     },
     /// Print the manual page; `perfvisor man | man -l -` shows it
     Man,
-}
-
-/// What to boot, and where its console goes.
-#[derive(Debug, Args)]
-pub struct GuestOptions {
-    /// The kernel to boot: a bzImage, an ELF vmlinux or a Multiboot 1 image
-    #[arg(long, value_name = "FILE")]
-    pub kernel: Option<PathBuf>,
-
-    /// The kernel's initial RAM disk
-    #[arg(long, value_name = "FILE", requires = "kernel")]
-    pub initrd: Option<PathBuf>,
-
-    /// The kernel's command line
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    pub cmdline: Option<String>,
-
-    /// Go on with the VM that `perfvisor ctl snapshot` saved in FILE
-    #[arg(long, value_name = "FILE")]
-    #[arg(conflicts_with_all = ["kernel", "initrd", "cmdline", "command"])]
-    #[arg(conflicts_with_all = ["vpmu", "overrides", "cpus", "memory", "devices", "entropy"])]
-    pub restore: Option<PathBuf>,
-
-    /// Write the serial console to FILE instead of the terminal
-    #[arg(long, value_name = "FILE")]
-    pub console: Option<PathBuf>,
-}
-
-impl GuestOptions {
-    /// The files that the guest comes from, which no output may replace.
-    pub fn inputs(&self) -> impl Iterator<Item = &PathBuf> + Clone {
-        [&self.kernel, &self.initrd, &self.restore].into_iter().flatten()
-    }
 }
 
 impl Cli {

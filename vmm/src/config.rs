@@ -1,24 +1,18 @@
-//! The shape of a machine. Each value is checked as it is parsed, so any config can be built.
+//! The options that describe a VM and its guest. Each value is checked as it is parsed.
 
-use std::fmt;
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::time::Duration;
 
-use anyhow::anyhow;
-use clap::{Args, ValueEnum};
-use cpuid::{CpuModel, CpuidTable, MAX_VCPUS, ModelError, Override, ParsePmuModelError, PmuModel};
+use clap::Args;
+use cpuid::Override;
 
 use crate::fleet::FleetOptions;
 use crate::gdb::GdbOptions;
-use crate::handover::Mode;
 use crate::peripherals::PeripheralOptions;
 use crate::profilers::options::{self, DeviceConfig};
+use crate::spec::{Accel, CpuidChanges, MachineSpec, MemorySize, PmuConfig, parse_cpus};
 
-const MIB: u64 = 1 << 20;
-const GIB: u64 = 1 << 30;
-
-/// A machine, apart from what it boots.
+/// A machine and all that attaches to it, apart from what it boots.
 #[derive(Clone, Debug, Args)]
 pub struct MachineConfig {
     /// The guest's PMU: off, counters or lbr[,depth=8|16|24|32][,xsave=on|off][,mode=sampled|exact]
@@ -74,13 +68,20 @@ pub struct MachineConfig {
 }
 
 impl MachineConfig {
-    /// The option, if any, that asks for something which KVM would undo.
-    pub fn unstageable_under_kvm(&self) -> Option<String> {
-        let fault = self.vpmu.model.fault().filter(|fault| fault.concerns_xsave());
-        let size = self.cpuid.overrides.iter().find(|change| change.is_xsave_size());
-        fault
-            .map(|fault| format!("fault={fault}"))
-            .or(size.map(|change| format!("--cpuid {change}")))
+    /// The machine that these options describe.
+    pub fn spec(&self) -> MachineSpec {
+        MachineSpec {
+            vpmu: self.vpmu,
+            cpuid: self.cpuid.changes(),
+            accel: self.accel,
+            cpus: self.cpus,
+            threads: self.threads,
+            memory: self.memory,
+            disks: self.peripherals.disks.clone(),
+            nets: self.peripherals.nets.clone(),
+            has_entropy: self.peripherals.has_entropy(),
+            profilers: self.devices.iter().map(DeviceConfig::spec).collect(),
+        }
     }
 }
 
@@ -97,123 +98,43 @@ pub struct CpuidOptions {
 }
 
 impl CpuidOptions {
-    /// The table of `model`, with these changes.
-    pub fn table(&self, model: &CpuModel) -> anyhow::Result<CpuidTable> {
-        let model = model.clone().with_overrides(self.overrides.iter().copied());
-        model.allow_inconsistent(self.allow_inconsistent).table().map_err(|error| match error {
-            ModelError::Inconsistent(_) => anyhow!("{error} Or pass --allow-inconsistent."),
-            error => error.into(),
-        })
+    pub fn changes(&self) -> CpuidChanges {
+        let Self { overrides, allow_inconsistent } = self.clone();
+        CpuidChanges { overrides, allow_inconsistent }
     }
 }
 
-/// The value of `--vpmu`: what the guest sees, and how KVM is used to provide it.
-#[derive(Clone, Copy, Debug)]
-pub struct PmuConfig {
-    pub model: PmuModel,
-    pub mode: Mode,
+/// What to boot, and where its console goes.
+#[derive(Debug, Args)]
+pub struct GuestOptions {
+    /// The kernel to boot: a bzImage, an ELF vmlinux or a Multiboot 1 image
+    #[arg(long, value_name = "FILE")]
+    pub kernel: Option<PathBuf>,
+
+    /// The kernel's initial RAM disk
+    #[arg(long, value_name = "FILE", requires = "kernel")]
+    pub initrd: Option<PathBuf>,
+
+    /// The kernel's command line
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub cmdline: Option<String>,
+
+    /// Go on with the VM that `perfvisor ctl snapshot` saved in FILE
+    #[arg(long, value_name = "FILE")]
+    #[arg(conflicts_with_all = ["kernel", "initrd", "cmdline", "command"])]
+    #[arg(conflicts_with_all = ["vpmu", "overrides", "cpus", "memory", "devices", "entropy"])]
+    pub restore: Option<PathBuf>,
+
+    /// Write the serial console to FILE instead of the terminal
+    #[arg(long, value_name = "FILE")]
+    pub console: Option<PathBuf>,
 }
 
-impl FromStr for PmuConfig {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let is_mode = |word: &&str| word.split('=').next() == Some("mode");
-        let (modes, rest): (Vec<_>, Vec<_>) = text.split(',').partition(is_mode);
-        let model: PmuModel = rest.join(",").parse().map_err(|error| match error {
-            ParsePmuModelError::UnknownOption(_) => format!("{error}, as well as mode"),
-            error => error.to_string(),
-        })?;
-        let mode = match modes[..] {
-            [] => Mode::default(),
-            [_] if !model.has_counters() => {
-                return Err("mode needs a PMU; write lbr,mode=...".into());
-            }
-            ["mode=sampled"] => Mode::Sampled,
-            ["mode=exact"] => Mode::Exact,
-            [other] => return Err(format!("{other:?} is no mode; use mode=sampled or mode=exact")),
-            _ => return Err("mode is given twice; keep one".into()),
-        };
-        Ok(Self { model, mode })
+impl GuestOptions {
+    /// The files that the guest comes from, which no output may replace.
+    pub fn inputs(&self) -> impl Iterator<Item = &PathBuf> + Clone {
+        [&self.kernel, &self.initrd, &self.restore].into_iter().flatten()
     }
-}
-
-/// The choice of executor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Accel {
-    /// The best that this host has for this guest
-    Auto,
-    /// KVM, with the engine taking over while the PMU has something to see
-    Kvm,
-    /// Perfvisor's own engine, which needs nothing from the host
-    Soft,
-    /// For tests: as kvm, with the engine standing in for KVM
-    #[value(hide = true)]
-    StandIn,
-}
-
-/// An amount of guest RAM, in whole mebibytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct MemorySize(u64);
-
-impl MemorySize {
-    /// Kernels load above the first mebibyte.
-    const MIN: Self = Self(2 * MIB);
-    /// With the gibibyte that devices take, this fills the guest's physical address space.
-    const MAX: Self = Self((1 << cpuid::PHYSICAL_ADDRESS_BITS) - GIB);
-
-    /// The smallest size that holds `bytes`.
-    pub fn covering(bytes: u64) -> Self {
-        Self(bytes.div_ceil(MIB).saturating_mul(MIB))
-    }
-
-    pub fn bytes(self) -> u64 {
-        self.0
-    }
-}
-
-impl FromStr for MemorySize {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let (digits, unit) =
-            text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-        let unit: u64 = match unit.to_ascii_lowercase().as_str() {
-            "k" | "kb" | "kib" if !digits.is_empty() => 1 << 10,
-            "" | "m" | "mb" | "mib" if !digits.is_empty() => MIB,
-            "g" | "gb" | "gib" if !digits.is_empty() => GIB,
-            _ => return Err("expected a whole number and a unit, such as 512M or 4G".into()),
-        };
-        match Self(digits.parse().unwrap_or(u64::MAX).saturating_mul(unit)) {
-            size if size < Self::MIN => {
-                Err(format!("too little memory for any guest; the least is {}", Self::MIN))
-            }
-            size if size > Self::MAX => {
-                Err(format!("more memory than a guest can address; the most is {}", Self::MAX))
-            }
-            size if !size.0.is_multiple_of(MIB) => {
-                Err(format!("memory comes in whole mebibytes; try {}", Self::covering(size.0)))
-            }
-            size => Ok(size),
-        }
-    }
-}
-
-impl fmt::Display for MemorySize {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.0.is_multiple_of(GIB) {
-            write!(f, "{}G", self.0 / GIB)
-        } else {
-            write!(f, "{}M", self.0 / MIB)
-        }
-    }
-}
-
-pub fn parse_cpus(text: &str) -> Result<u32, String> {
-    text.parse()
-        .ok()
-        .filter(|count| (1..=MAX_VCPUS).contains(count))
-        .ok_or_else(|| format!("expected a number from 1 to {MAX_VCPUS}"))
 }
 
 pub fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
@@ -227,46 +148,6 @@ pub fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn memory_sizes_parse_and_print() {
-        let good = [("512", "512M"), ("2048k", "2M"), ("1024MiB", "1G"), ("1023G", "1023G")];
-        for (text, printed) in good {
-            assert_eq!(text.parse::<MemorySize>().unwrap().to_string(), printed);
-        }
-        let bad = [
-            ("", "such as"),
-            ("G", "such as"),
-            ("1.5G", "such as"),
-            ("-1G", "such as"),
-            ("0", "too little"),
-            ("2049K", "try 3M"),
-            ("1024G", "the most is 1023G"),
-            ("99999999999999999999999G", "the most is"),
-        ];
-        for (text, hint) in bad {
-            let error = text.parse::<MemorySize>().unwrap_err();
-            assert!(error.contains(hint), "{text:?} gave {error:?}");
-        }
-    }
-
-    #[test]
-    fn the_mode_is_one_option_among_the_models() {
-        let config: PmuConfig = "lbr,mode=exact,depth=8".parse().unwrap();
-        assert_eq!((config.mode, config.model.lbr_depth()), (Mode::Exact, 8));
-        assert_eq!("counters".parse::<PmuConfig>().unwrap().mode, Mode::Sampled);
-        for (text, hint) in [
-            ("lbr,mode", "use mode=sampled"),
-            ("lbr,mode=fast", "use mode=sampled"),
-            ("lbr,mode=exact,mode=exact", "twice"),
-            ("off,mode=exact", "needs a PMU"),
-            ("mode=exact", "use off, counters or lbr"),
-            ("lbr,mood=exact", "as well as mode"),
-        ] {
-            let error = text.parse::<PmuConfig>().unwrap_err();
-            assert!(error.contains(hint), "{text:?} gave {error:?}");
-        }
-    }
 
     #[test]
     fn a_timeout_is_positive_and_finite() {

@@ -8,9 +8,8 @@ use anyhow::{Context, Result, anyhow, bail};
 use clap::{Args, Subcommand};
 use snapshot::{FormatError, MAX_RAM_RUN, Reader};
 
-use crate::api::Endpoint;
 use crate::api::client::{self, Body};
-use crate::control;
+use crate::api::{Endpoint, paths};
 use crate::ending::Ending;
 use crate::host::atomic_file::AtomicFile;
 
@@ -46,8 +45,8 @@ enum Action {
 impl Options {
     pub fn run(&self) -> Result<Ending> {
         match &self.action {
-            Action::Pause => drop(self.post(control::PAUSE)?),
-            Action::Resume => drop(self.post(control::RESUME)?),
+            Action::Pause => drop(self.post(paths::PAUSE)?),
+            Action::Resume => drop(self.post(paths::RESUME)?),
             Action::Snapshot { file } => {
                 self.save(file).with_context(|| format!("cannot save to {file:?}"))?;
             }
@@ -68,7 +67,7 @@ impl Options {
             bail!("that file is not a snapshot; name another, or remove it");
         }
         let draft = place.private_draft()?;
-        let body = self.post(control::SNAPSHOT)?;
+        let body = self.post(paths::SNAPSHOT)?;
         let mut copy = Download::new(body, draft.file());
         // The old snapshot gives way only to one that is known to be whole.
         let checked = Reader::new(BufReader::with_capacity(MAX_RAM_RUN, &mut copy))

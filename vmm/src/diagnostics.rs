@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::process::ExitCode;
 use std::sync::Mutex;
 use std::time::Instant;
 use std::{panic, process, thread};
@@ -11,8 +12,8 @@ use devices::guest_log::{BOUNDED, RateLimit};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use sync::lock;
 
-use crate::ending;
-use crate::host::terminal;
+use crate::ending::{self, Ending};
+use crate::host::{signals, terminal};
 
 /// Sets up logging for this many `-v` flags, and makes a panic in any thread end the process.
 pub fn install(verbosity: u8) {
@@ -49,6 +50,22 @@ pub fn report(message: impl Display) {
     line.push('\n');
     // With stderr gone, there is nobody left to tell.
     let _ = io::stderr().write_all(line.as_bytes());
+}
+
+/// Says what the user needs to know about how the run has ended, and yields the exit status.
+pub fn conclude(ending: Ending) -> ExitCode {
+    match &ending {
+        Ending::PowerOff => log::info!("the guest powered off"),
+        Ending::Reset => log::info!("the guest reset the machine"),
+        Ending::Status(_) => {}
+        Ending::Panic => report("the guest's kernel panicked; its console says why"),
+        Ending::Timeout(limit) => {
+            report(format_args!("timed out after {} s (--timeout)", limit.as_secs_f64()));
+        }
+        Ending::Signal(signal) => signals::die_of(*signal),
+        Ending::Failure(error) => report(format_args!("{error:#}")),
+    }
+    ExitCode::from(ending.status())
 }
 
 /// Limits the rate of every call site, so that one which a guest can reach cannot be overlooked.

@@ -1,9 +1,6 @@
 //! The ways in which a run ends, and the exit status of each.
 
-use std::process::ExitCode;
 use std::time::Duration;
-
-use crate::diagnostics;
 
 /// The status when `--timeout` runs out, as in `timeout`.
 pub const TIMEOUT: u8 = 124;
@@ -40,22 +37,5 @@ impl Ending {
             Self::Signal(signal) => KILLED_BY_SIGNAL + signal as u8,
             Self::Panic | Self::Failure(_) => FAILURE,
         }
-    }
-
-    /// Says what the user needs to know, and yields the exit status.
-    pub fn conclude(self) -> ExitCode {
-        match &self {
-            Self::PowerOff => log::info!("the guest powered off"),
-            Self::Reset => log::info!("the guest reset the machine"),
-            Self::Status(_) => {}
-            Self::Panic => diagnostics::report("the guest's kernel panicked; its console says why"),
-            Self::Timeout(limit) => {
-                let seconds = limit.as_secs_f64();
-                diagnostics::report(format_args!("timed out after {seconds} s (--timeout)"));
-            }
-            Self::Signal(signal) => crate::host::signals::die_of(*signal),
-            Self::Failure(error) => diagnostics::report(format_args!("{error:#}")),
-        }
-        ExitCode::from(self.status())
     }
 }

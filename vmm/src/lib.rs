@@ -7,12 +7,12 @@
 
 mod accel;
 mod api;
+mod board;
 mod boot;
 mod check_kernel;
 mod cli;
 mod command;
 mod config;
-mod control;
 mod cpuid_tool;
 mod ctl;
 mod diagnostics;
@@ -21,13 +21,16 @@ mod fleet;
 mod gdb;
 mod handover;
 mod host;
+mod instance;
 mod kvm;
+mod layout;
 mod lbr_report;
 mod lbr_switch;
 mod machine;
 mod manual;
 mod peripherals;
 mod profilers;
+mod spec;
 mod standalone;
 mod stats;
 mod vcpu;
@@ -51,7 +54,7 @@ pub mod fuzz {
 pub fn main() -> ExitCode {
     let cli = Cli::parse_or_exit();
     diagnostics::install(cli.verbose);
-    run(cli).unwrap_or_else(Ending::Failure).conclude()
+    diagnostics::conclude(run(cli).unwrap_or_else(Ending::Failure))
 }
 
 fn run(cli: Cli) -> Result<Ending> {

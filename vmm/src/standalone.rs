@@ -7,21 +7,22 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use crate::boot::{Boot, Guest, Kernel, Payload};
-use crate::cli::GuestOptions;
-use crate::config::MachineConfig;
+use crate::config::{GuestOptions, MachineConfig};
 use crate::diagnostics;
 use crate::ending::Ending;
 use crate::host::console;
-use crate::machine::{Console, Machine};
+use crate::instance::Instance;
+use crate::machine::Console;
 
 const READ_SIZE: usize = 128 << 10;
 
 /// Boots or restores the guest, and runs it to its end.
 pub fn run(config: &MachineConfig, options: &GuestOptions) -> Result<Ending> {
-    let machine = match &options.restore {
+    let instance = match &options.restore {
         Some(path) => restore(config, path).with_context(|| format!("cannot restore {path:?}"))?,
         None => boot(config, options)?,
     };
+    let machine = &instance.machine;
     if let Some(choice) = machine.accel_choice().filter(|_| !log::log_enabled!(log::Level::Info)) {
         diagnostics::report(choice);
     }
@@ -33,21 +34,21 @@ pub fn run(config: &MachineConfig, options: &GuestOptions) -> Result<Ending> {
     // The built-in guest reads nothing, and nobody types at a console that they cannot see.
     let reads_stdin = machine.guest() != Guest::Builtin
         && !(options.console.is_some() && io::stdin().is_terminal());
-    machine.run(Console { output, reads_stdin })
+    instance.run(Console { output, reads_stdin })
 }
 
-fn boot(config: &MachineConfig, options: &GuestOptions) -> Result<Machine> {
+fn boot(config: &MachineConfig, options: &GuestOptions) -> Result<Instance> {
     let kernel = match &options.kernel {
         Some(path) => Kernel::read(path)?,
         None => Kernel::embedded("built-in", guest_images::BUILTIN)?,
     };
     let initrd = options.initrd.as_deref().map(|path| Payload::read_initrd(path, config.memory));
     let cmdline = options.cmdline.clone().unwrap_or_default();
-    Machine::new(config, Boot { kernel, initrd: initrd.transpose()?, cmdline })
+    Instance::boot(config, Boot { kernel, initrd: initrd.transpose()?, cmdline })
 }
 
-fn restore(config: &MachineConfig, path: &Path) -> Result<Machine> {
+fn restore(config: &MachineConfig, path: &Path) -> Result<Instance> {
     // Opening a pipe would wait for its writer.
     ensure!(path.metadata()?.is_file(), "it is not a regular file");
-    Machine::restore(config, BufReader::with_capacity(READ_SIZE, File::open(path)?))
+    Instance::restore(config, BufReader::with_capacity(READ_SIZE, File::open(path)?))
 }

@@ -4,12 +4,11 @@ use std::fmt;
 use std::fs::File;
 use std::io::{self, Write};
 use std::ops::AddAssign;
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use rustix::time::{ClockId, clock_gettime};
 use serde::Serialize;
-
-use crate::config::MachineConfig;
 
 /// Defines a set of counters that add up over vCPUs. Each one's name is its key in the JSON.
 macro_rules! counters {
@@ -125,12 +124,12 @@ pub struct StatsOutput {
 
 impl StatsOutput {
     /// Creates the file now, so that a bad name does not come to light only after a long run.
-    pub fn open(config: &MachineConfig) -> Result<Self> {
-        let json = config.stats_json.as_ref().map(|path| {
+    pub fn open(to_stderr: bool, json: Option<&Path>) -> Result<Self> {
+        let json = json.map(|path| {
             File::create(path)
                 .with_context(|| format!("cannot create {} for --stats-json", path.display()))
         });
-        Ok(Self { to_stderr: config.stats, json: json.transpose()? })
+        Ok(Self { to_stderr, json: json.transpose()? })
     }
 
     /// Writes the sum of the threads' figures.

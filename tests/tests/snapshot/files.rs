@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::Command;
 
-use ciborium::Value;
+use ciborium::cbor;
 use perfvisor_tests::{Missing, Running, Scratch, Vm, host, kvm, need};
 use rustix::process::Signal;
 use snapshot::Section;
@@ -142,16 +142,18 @@ fn a_forged_snapshot_is_checked_as_a_guest_is() {
         saved.write(scratch.join("bad"));
         perfvisor(&scratch, "--restore bad --timeout 60").run().exits(125).stderr_has(cause);
     };
-    let texts = |text: &str| Value::Array(vec![text.into()]);
+    let no_pmu = cbor!({ "has_counters" => false, "lbr" => null, "model" => "generic" }).unwrap();
+    let modem = cbor!([{ "name" => "modem", "denied" => [] }]).unwrap();
+    let disk = cbor!([{ "name" => "good", "is_read_only" => false }]).unwrap();
     for (path, value, cause) in [
         ("machine/cpus", 0.into(), "saved with --cpus \"0\""),
         ("machine/cpus", 2.into(), "in vCPU 1: it has serial where vcpu belongs"),
         ("machine/memory_mib", u64::MAX.into(), "saved with --memory"),
         ("machine/tsc_khz", 0.into(), "a TSC of 0 kHz"),
-        ("machine/vpmu", "off".into(), "MSR 0x186 cannot hold"),
-        ("machine/devices", texts("modem"), "\"modem\" is no device"),
+        ("machine/vpmu", no_pmu, "MSR 0x186 cannot hold"),
+        ("machine/devices", modem, "\"modem\" is no device"),
         ("machine/has_entropy", true.into(), "its guest has 1 PCI devices"),
-        ("machine/attachments", texts("--disk good"), "its guest had --disk good; give those"),
+        ("machine/disks", disk, "its guest had --disk good; give those"),
         ("vcpu/core/cr0", (1_u64 << 31).into(), "the CR0 register"),
         ("vcpu/core/efer", 0x400.into(), "register has a value"),
         ("vcpu/core/xcr0", 0.into(), "the XCR0 register"),

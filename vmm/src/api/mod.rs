@@ -6,6 +6,7 @@ pub mod client;
 mod connection;
 mod http;
 mod listener;
+pub mod paths;
 mod quota;
 mod token;
 

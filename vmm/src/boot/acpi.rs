@@ -21,7 +21,7 @@ use devices::system_control::{
 use devices::{GuestRam, apic, pci, rtc, serial};
 use vm_memory::{Bytes, GuestAddress};
 
-use crate::machine::layout::{ACPI_TABLES, IO_APIC, PCI_ECAM, PCI_WINDOW};
+use crate::layout::{ACPI_TABLES, IO_APIC, PCI_ECAM, PCI_WINDOW};
 
 const OEM_ID: [u8; 6] = *b"PERFVR";
 const OEM_TABLE_ID: [u8; 8] = *b"PERFVISR";

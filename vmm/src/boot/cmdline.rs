@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use devices::GuestRam;
 use vm_memory::{Bytes, GuestAddress};
 
-use crate::machine::layout::{CMDLINE, WARM_BOOT_FLAG};
+use crate::layout::{CMDLINE, WARM_BOOT_FLAG};
 
 /// What a PC's firmware finds in [`WARM_BOOT_FLAG`] after a warm reset.
 const WARM_BOOT: u16 = 0x1234;

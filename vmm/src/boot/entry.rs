@@ -6,7 +6,7 @@ use engine::bits::{cr0, cr4, efer, gpr, seg};
 use engine::{CpuState, DescriptorTable, Segment};
 use vm_memory::{Bytes, GuestAddress};
 
-use crate::machine::layout::{BOOT_GDT, BOOT_PAGE_TABLES, BOOT_STACK_TOP};
+use crate::layout::{BOOT_GDT, BOOT_PAGE_TABLES, BOOT_STACK_TOP};
 
 // Linux's boot protocol fixes these selectors, and Multiboot takes any.
 const BOOT_CS: u16 = 0x10;

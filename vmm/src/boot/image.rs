@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::{elf, linux, multiboot};
-use crate::config::MemorySize;
+use crate::spec::MemorySize;
 
 /// Enough for a vmlinux with its debugging information.
 const MAX_KERNEL_SIZE: u64 = 2 << 30;

@@ -11,8 +11,8 @@ use vm_memory::{ByteValued, Bytes, GuestAddress};
 
 use super::placement::{self, Segment};
 use super::{Boot, Kernel, Loaded, cmdline, elf, entry};
-use crate::config::MachineConfig;
-use crate::machine::layout::{self, ACPI_TABLES, BOOT_INFO};
+use crate::layout::{self, ACPI_TABLES, BOOT_INFO};
+use crate::spec::MachineSpec;
 
 const SETUP_HEADER_OFFSET: u64 = 0x1F1;
 const MAGIC_OFFSET: usize = 0x202;
@@ -35,7 +35,7 @@ pub fn is_bzimage(head: &[u8]) -> bool {
     head.get(MAGIC_OFFSET..).is_some_and(|rest| rest.starts_with(&MAGIC))
 }
 
-pub fn load_bzimage(boot: &Boot, config: &MachineConfig, ram: &GuestRam) -> Result<Loaded> {
+pub fn load_bzimage(boot: &Boot, spec: &MachineSpec, ram: &GuestRam) -> Result<Loaded> {
     let kernel = &boot.kernel;
     let mut header = setup_header::default();
     let header_bytes = kernel.bytes_at(SETUP_HEADER_OFFSET, size_of::<setup_header>() as u64)?;
@@ -60,14 +60,14 @@ pub fn load_bzimage(boot: &Boot, config: &MachineConfig, ram: &GuestRam) -> Resu
 
     if let Some(vmlinux) = unpack(boot, bytes, &mut header)? {
         let executable = elf::parse(&vmlinux)?;
-        return load(boot, header, &executable.segments, executable.entry, config, ram);
+        return load(boot, header, &executable.segments, executable.entry, spec, ram);
     }
     log::info!("the kernel will unpack itself; a gzip, LZ4 or Zstandard one boots sooner");
     // It does so within `init_size` of where it would like to be.
     let start = header.pref_address;
     let end = start.saturating_add(u64::from(header.init_size).max(bytes.len() as u64));
     let segments = [Segment { range: start..end, bytes }];
-    load(boot, header, &segments, start.saturating_add(ENTRY_64_OFFSET), config, ram)
+    load(boot, header, &segments, start.saturating_add(ENTRY_64_OFFSET), spec, ram)
 }
 
 /// Does the work of the decompressor in `code`, where we know how: unpacking, and KASLR.
@@ -90,7 +90,7 @@ fn unpack(boot: &Boot, code: &[u8], header: &mut setup_header) -> Result<Option<
     Kernel::from_bytes(&boot.kernel.file.name, vmlinux.into_elf().into()).map(Some)
 }
 
-pub fn load_vmlinux(boot: &Boot, config: &MachineConfig, ram: &GuestRam) -> Result<Loaded> {
+pub fn load_vmlinux(boot: &Boot, spec: &MachineSpec, ram: &GuestRam) -> Result<Loaded> {
     let executable = elf::parse(&boot.kernel)?;
     if !executable.is_64_bit {
         return Err(boot.kernel.unbootable("it is a 32-bit ELF file with no Multiboot header"));
@@ -104,7 +104,7 @@ pub fn load_vmlinux(boot: &Boot, config: &MachineConfig, ram: &GuestRam) -> Resu
         initrd_addr_max: VMLINUX_INITRD_ADDR_MAX,
         ..setup_header::default()
     };
-    load(boot, header, &executable.segments, executable.entry, config, ram)
+    load(boot, header, &executable.segments, executable.entry, spec, ram)
 }
 
 fn load(
@@ -112,12 +112,12 @@ fn load(
     header: setup_header,
     segments: &[Segment<'_>],
     entry_point: u64,
-    config: &MachineConfig,
+    spec: &MachineSpec,
     ram: &GuestRam,
 ) -> Result<Loaded> {
     let initrd_limit = u64::from(header.initrd_addr_max) + 1;
     let initrd =
-        placement::place(boot, segments, initrd_limit, config.memory, ram)?.unwrap_or_default();
+        placement::place(boot, segments, initrd_limit, spec.memory, ram)?.unwrap_or_default();
     let (text, panic_signal) = cmdline::with_linux_defaults(&boot.cmdline);
 
     let hdr = setup_header {
@@ -128,7 +128,7 @@ fn load(
         ..header
     };
     let mut params = boot_params { hdr, acpi_rsdp_addr: ACPI_TABLES, ..boot_params::default() };
-    for (index, entry) in layout::memory_map(config.memory).enumerate() {
+    for (index, entry) in layout::memory_map(spec.memory).enumerate() {
         let (addr, size) = (entry.range.start, entry.range.end - entry.range.start);
         params.e820_table[index] = boot_e820_entry { addr, size, r#type: entry.kind as u32 };
         params.e820_entries += 1;

@@ -19,7 +19,7 @@ use engine::CpuState;
 pub use cmdline::PanicSignal;
 pub use image::{Format, Kernel, Payload};
 
-use crate::config::MachineConfig;
+use crate::spec::MachineSpec;
 
 /// A guest to boot.
 pub struct Boot {
@@ -56,11 +56,11 @@ pub struct Loaded {
 }
 
 /// Loads `boot` into fresh, zeroed `ram`.
-pub fn load(boot: &Boot, config: &MachineConfig, ram: &GuestRam) -> Result<Loaded> {
-    acpi::write_tables(ram, config.cpus)?;
+pub fn load(boot: &Boot, spec: &MachineSpec, ram: &GuestRam) -> Result<Loaded> {
+    acpi::write_tables(ram, spec.cpus)?;
     match boot.kernel.format() {
-        Format::BzImage => linux::load_bzimage(boot, config, ram),
-        Format::Vmlinux => linux::load_vmlinux(boot, config, ram),
-        Format::Multiboot { header_offset } => multiboot::load(boot, header_offset, config, ram),
+        Format::BzImage => linux::load_bzimage(boot, spec, ram),
+        Format::Vmlinux => linux::load_vmlinux(boot, spec, ram),
+        Format::Multiboot { header_offset } => multiboot::load(boot, header_offset, spec, ram),
     }
 }

@@ -8,8 +8,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::placement::{self, Segment};
 use super::{Boot, Kernel, Loaded, PanicSignal, cmdline, elf, entry};
-use crate::config::MachineConfig;
-use crate::machine::layout::{self, BOOT_INFO, KERNEL_START, LEGACY_AREA};
+use crate::layout::{self, BOOT_INFO, KERNEL_START, LEGACY_AREA};
+use crate::spec::MachineSpec;
 
 /// The header lies within this much of the start of the file.
 pub const SEARCH_LIMIT: usize = 8192;
@@ -101,7 +101,7 @@ pub fn find_header(image: &[u8]) -> Option<usize> {
 pub fn load(
     boot: &Boot,
     header_offset: usize,
-    config: &MachineConfig,
+    spec: &MachineSpec,
     ram: &GuestRam,
 ) -> Result<Loaded> {
     let kernel = &boot.kernel;
@@ -117,17 +117,17 @@ pub fn load(
     } else {
         elf::parse(kernel).map(|executable| (executable.segments, executable.entry))?
     };
-    let module = placement::place(boot, &segments, u64::MAX, config.memory, ram)?;
+    let module = placement::place(boot, &segments, u64::MAX, spec.memory, ram)?;
 
     // By convention the first word is the kernel's own name.
     let name = kernel.file.name.replace(char::is_whitespace, "_");
     let text = format!("{name} {}", boot.cmdline);
     let mut tables = Tables { ram, next: BOOT_INFO + size_of::<Info>() as u64 };
-    let map: Vec<_> = layout::memory_map(config.memory).map(MapEntry::from).collect();
+    let map: Vec<_> = layout::memory_map(spec.memory).map(MapEntry::from).collect();
     let mut info = Info {
         flags: INFO_MEMORY | INFO_CMDLINE | INFO_MODULES | INFO_MEMORY_MAP | INFO_BOOTLOADER_NAME,
         mem_lower: (LEGACY_AREA.start / 1024) as u32,
-        mem_upper: ((layout::low_ram_end(config.memory) - KERNEL_START) / 1024) as u32,
+        mem_upper: ((layout::low_ram_end(spec.memory) - KERNEL_START) / 1024) as u32,
         cmdline: cmdline::write(ram, text.trim_end(), u64::MAX)?,
         mmap_length: map.as_bytes().len() as u32,
         mmap_addr: tables.append(map.as_bytes())?,

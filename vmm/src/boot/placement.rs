@@ -7,8 +7,8 @@ use devices::GuestRam;
 use vm_memory::{Bytes, GuestAddress};
 
 use super::Boot;
-use crate::config::MemorySize;
-use crate::machine::layout::{DEVICE_HOLE, KERNEL_START, low_ram_end};
+use crate::layout::{DEVICE_HOLE, KERNEL_START, low_ram_end};
+use crate::spec::MemorySize;
 
 const PAGE_SIZE: u64 = 0x1000;
 

@@ -8,7 +8,7 @@ use vm_memory::{ByteValued, GuestAddress};
 
 use super::*;
 use crate::cli::Cli;
-use crate::machine::layout::KERNEL_START;
+use crate::layout::KERNEL_START;
 
 const RAM_SIZE: u64 = 64 << 20;
 
@@ -52,9 +52,9 @@ pub fn images(files: &[Vec<u8>]) -> Vec<Vec<u8>> {
 /// Any file as a kernel. It must start in RAM, or be refused in one line that names it. Returns
 /// whether it was loaded.
 pub fn fuzz(image: &[u8]) -> bool {
-    static MACHINE: LazyLock<(MachineConfig, GuestRam)> = LazyLock::new(|| {
+    static MACHINE: LazyLock<(MachineSpec, GuestRam)> = LazyLock::new(|| {
         let ram = devices::allocate_ram(&[(GuestAddress(0), RAM_SIZE as usize)]).unwrap();
-        (Cli::parse_from(["perfvisor", "--memory", "64M"]).machine, ram)
+        (Cli::parse_from(["perfvisor", "--memory", "64M"]).machine.spec(), ram)
     });
     let loaded = Kernel::from_bytes("the-file", image.to_vec().into()).and_then(|kernel| {
         let initrd = Some(Payload { name: "the-file.cpio".into(), bytes: vec![1; 100].into() });

@@ -10,14 +10,13 @@ use std::process::{Command, Stdio};
 use std::slice;
 
 use anyhow::{Context, Result, bail, ensure};
-use tempfile::TempDir;
 
 use super::kernel::{cache_folder, image_in};
 use super::{headers, modules};
 use crate::ending::Ending;
+use crate::host::cache::claim;
 use crate::profilers::driver;
 
-const WORK_FOLDER: &str = ".fetch";
 const PREFERRED_SERIES: &str = "6.12";
 const IMAGE_PACKAGE_PREFIX: &str = "linux-image-";
 /// Depends on the current image of the series that the Debian release came with.
@@ -96,21 +95,6 @@ fn prepare_driver(apt: &Apt, root: &Path, release: &str) -> Result<()> {
             .context("cannot put the kernel's headers in the cache")?;
     }
     driver::obtain(release, &modules).map(drop)
-}
-
-/// Waits for other fetches, and makes a working folder inside the cache, so that one rename makes a
-/// whole kernel appear. The lock lasts as long as the returned file.
-pub fn claim(cache: &Path) -> io::Result<(File, TempDir)> {
-    fs::create_dir_all(cache)?;
-    let turn = File::create(cache.join(".lock"))?;
-    if turn.try_lock().is_err() {
-        eprintln!("Waiting for another Perfvisor to finish with the cache...");
-        turn.lock()?;
-    }
-    // A fetch that was interrupted has left its folder behind.
-    let _ = fs::remove_dir_all(cache.join(WORK_FOLDER));
-    let work = tempfile::Builder::new().prefix(WORK_FOLDER).rand_bytes(0).tempdir_in(cache)?;
-    Ok((turn, work))
 }
 
 struct Apt<'a> {

@@ -2,9 +2,11 @@
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::{env, str};
+use std::str;
 
 use anyhow::{Context, Result, bail};
+
+use crate::host::cache;
 
 const IMAGE_PREFIX: &str = "vmlinuz-";
 const BANNER: &[u8] = b"Linux version ";
@@ -15,12 +17,7 @@ const KERNEL_VERSION_BASE: usize = 0x200;
 
 /// The folder in which `fetch-kernel` keeps one unpacked package for each release.
 pub fn cache_folder() -> Result<PathBuf> {
-    let configured = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
-    let base = configured
-        .filter(|path| path.is_absolute())
-        .or_else(|| Some(env::home_dir()?.join(".cache")))
-        .context("there is no home folder to cache kernels in; set XDG_CACHE_HOME")?;
-    Ok(base.join("perfvisor/kernels"))
+    cache::folder("kernels")
 }
 
 /// Where an unpacked package has its image.

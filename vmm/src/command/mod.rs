@@ -19,15 +19,13 @@ use devices::virtio::Port;
 use devices::virtio::fs::{FileSystem, Limits};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-pub use self::kernel::cache_folder;
-
 use self::console::Transcript;
 use self::session::Session;
 use crate::boot::{Boot, Format, Kernel, Payload};
-use crate::cli::GuestOptions;
-use crate::config::MachineConfig;
+use crate::config::{GuestOptions, MachineConfig};
 use crate::ending::Ending;
-use crate::machine::{Console, Machine};
+use crate::instance::Instance;
+use crate::machine::Console;
 use crate::peripherals::add_virtio;
 
 /// The kernel's tests of its own ciphers are a large part of a short boot.
@@ -97,22 +95,22 @@ pub fn run(
     let cmdline = [Some(SKIP_SELF_TESTS), quiet, guest.cmdline.as_deref()];
     let cmdline = cmdline.into_iter().flatten().collect::<Vec<_>>().join(" ");
     let initrd = Some(Payload { name: "the initramfs".into(), bytes: initramfs.into() });
-    let mut machine = Machine::new(config, Boot { kernel, initrd, cmdline })?;
+    let mut instance = Instance::boot(config, Boot { kernel, initrd, cmdline })?;
 
     let (port, socket) = Port::new().context("cannot create a socket pair")?;
-    add_virtio(&mut machine, port)?;
+    add_virtio(&mut instance.machine, port)?;
     let mut files = FileSystem::new(link::FILE_SYSTEM_TAG, exports, limits).with_stdio(stdio);
-    if let Some(symbols) = machine.symbols() {
+    if let Some(symbols) = instance.symbols() {
         files.on_open(move |file| symbols.note_opened(file));
     }
-    add_virtio(&mut machine, files)?;
+    add_virtio(&mut instance.machine, files)?;
     let create = |path| crate::host::console::create_file(path, [&kernel_path]);
     let transcript = Transcript::default();
     let output = Box::new(transcript.writer(guest.console.as_deref().map(create).transpose()?));
 
-    let session = Session::start(socket, job, machine.stopper())?;
-    machine.offer_signals(session.signal_handler());
-    let ending = machine.run(Console { output, reads_stdin: false });
+    let session = Session::start(socket, job, instance.machine.stopper())?;
+    instance.machine.offer_signals(session.signal_handler());
+    let ending = instance.run(Console { output, reads_stdin: false });
     session.finish();
     Ok(transcript.explain(ending?))
 }

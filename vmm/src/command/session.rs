@@ -14,10 +14,10 @@ use sandbox::Role;
 use sync::lock;
 
 use super::streams::{self, Blocking, Keys};
+use crate::board::Stopper;
 use crate::diagnostics;
 use crate::ending::Ending;
 use crate::host::terminal::RawMode;
-use crate::machine::Stopper;
 
 /// How long the command gets to end after a signal.
 const SIGNAL_GRACE: Duration = Duration::from_secs(10);

@@ -9,9 +9,10 @@ use cpuid::{CpuidTable, Features, Live, Registers};
 
 use super::check::joined;
 use super::flags::{self, Flags};
-use crate::config::{self, CpuidOptions, PmuConfig};
+use crate::board::Calibration;
+use crate::config::CpuidOptions;
 use crate::ending::Ending;
-use crate::machine::Calibration;
+use crate::spec::{self, PmuConfig};
 
 const BASIC: u32 = 0;
 const HYPERVISOR: u32 = 0x4000_0000;
@@ -26,7 +27,7 @@ pub struct Options {
     vpmu: PmuConfig,
 
     /// The number of vCPUs
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = config::parse_cpus)]
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = spec::parse_cpus)]
     cpus: u32,
 
     #[command(flatten)]
@@ -40,7 +41,7 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<Ending> {
     let tsc_khz = Calibration::start().finish().khz();
     let model = cpuid::CpuModel::new(options.vpmu.model, options.cpus, tsc_khz, Features::host());
-    let table = options.cpuid.table(&model)?;
+    let table = options.cpuid.changes().table(&model)?;
     let mut text = String::new();
     if options.raw {
         (0..options.cpus).try_for_each(|cpu| View::new(&table, cpu).raw(&mut text))?;

@@ -6,6 +6,7 @@ mod metrics;
 mod options;
 mod routes;
 mod sampling;
+mod vm_routes;
 
 use std::sync::Arc;
 
@@ -18,9 +19,9 @@ use self::metrics::Metrics;
 pub use self::options::FleetOptions;
 use self::routes::Routes;
 use self::sampling::{Ram, SamplerProbe};
+use self::vm_routes::VmRoutes;
 use crate::api::{Listener, Server};
 use crate::boot::{Guest, Kernel};
-use crate::control::Control;
 use crate::machine::Machine;
 
 /// All that `--profile` and `--api` have set going.
@@ -66,8 +67,8 @@ impl Fleet {
                 fleet.discovery = Some(Entry::publish(folder, address, &options.label)?);
             }
             let metrics = Metrics::attach(machine, profiler.clone(), options.label.clone());
-            let control = Control::new(machine.pauser(), options.paused);
-            let routes = Arc::new(Routes::new(profiler, metrics, control));
+            let vm = VmRoutes::new(machine, options.paused);
+            let routes = Arc::new(Routes::new(profiler, metrics, vm));
             fleet.api = Some((listener.serve(routes.clone())?, routes));
         }
         Ok(Some(fleet))

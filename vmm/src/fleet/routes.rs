@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use profile::Profiler;
 
 use super::metrics::Metrics;
-use crate::api::{Access, Permit, Quota, Request, Response, Route, Service, StatusCode};
-use crate::control::{self, Control};
+use super::vm_routes::VmRoutes;
+use crate::api::{Access, Permit, Quota, Request, Response, Route, Service, StatusCode, paths};
 
 /// As in Go's `net/http/pprof`.
 const DEFAULT_SECONDS: u64 = 30;
@@ -24,7 +24,7 @@ const BINARY: &str = "application/octet-stream";
 pub struct Routes {
     profiler: Profiler,
     metrics: Metrics,
-    control: Control,
+    vm: VmRoutes,
     recordings: Arc<Quota>,
     is_closing: AtomicBool,
 }
@@ -39,18 +39,18 @@ impl Service for Routes {
         Route::post("/debug/pprof/symbol", Access::Read, |_, _| {
             Ok(Response::text(StatusCode::OK, "num_symbols: 0"))
         }),
-        Route::post(control::PAUSE, Access::Control, |it, request| it.control.pause(request)),
-        Route::post(control::RESUME, Access::Control, |it, request| it.control.resume(request)),
-        Route::post(control::SNAPSHOT, Access::Control, |it, request| it.control.snapshot(request)),
+        Route::post(paths::PAUSE, Access::Control, |it, request| it.vm.pause(request)),
+        Route::post(paths::RESUME, Access::Control, |it, request| it.vm.resume(request)),
+        Route::post(paths::SNAPSHOT, Access::Control, |it, request| it.vm.snapshot(request)),
     ];
 }
 
 impl Routes {
-    pub fn new(profiler: Profiler, metrics: Metrics, control: Control) -> Self {
+    pub fn new(profiler: Profiler, metrics: Metrics, vm: VmRoutes) -> Self {
         Self {
             profiler,
             metrics,
-            control,
+            vm,
             recordings: Quota::new(MOST_RECORDINGS),
             is_closing: false.into(),
         }

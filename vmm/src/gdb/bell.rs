@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::event::{EventfdFlags, eventfd};
 use sync::lock;
 
-use crate::machine::{Hold, Pauser};
+use crate::vcpu::{Hold, Pauser};
 
 /// How long a debugger gets to hear of the end.
 const FAREWELL_TIME: Duration = Duration::from_secs(2);

@@ -11,7 +11,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 
 use super::target::{Guest, Stop};
-use crate::machine::PauseError;
+use crate::vcpu::PauseError;
 
 const PACKET_SIZE: usize = 0x4000;
 

@@ -21,8 +21,7 @@ use gdbstub::target::{Target, TargetError, TargetResult};
 use super::bell::Bell;
 use super::monitor;
 use super::registers::{Registers, X86_64};
-use crate::machine::{Hold, PauseError, Pauser};
-use crate::vcpu::{OnStop, Vcpu};
+use crate::vcpu::{Hold, OnStop, PauseError, Pauser, Vcpu};
 
 pub type Stop = MultiThreadStopReason<u64>;
 
@@ -108,7 +107,7 @@ impl Guest {
         loop {
             match hold.wait() {
                 Err(PauseError::Busy) => {}
-                still => return Ok(still?.visit(visit)),
+                paused => return Ok(paused?.visit(visit)),
             }
         }
     }

@@ -15,8 +15,8 @@ pub use self::policy::{Mode, Settings};
 use self::policy::{Next, Policy, View};
 pub use self::stand_in::StandIn;
 use crate::accel::{Executor, Glance};
+use crate::board::host_tsc;
 use crate::lbr_switch::SavedLbrs;
-use crate::machine::host_tsc;
 use crate::stats::{Exits, Stats};
 use crate::vcpu::VcpuPlatform;
 

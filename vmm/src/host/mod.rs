@@ -1,6 +1,7 @@
 //! The process's surroundings: its terminal, its signals, and the file that takes the console.
 
 pub mod atomic_file;
+pub mod cache;
 pub mod console;
 pub mod page_map;
 pub mod seccomp;

@@ -1,62 +1,20 @@
-//! Standard input as the console's keyboard: raw mode, and putting the terminal back.
+//! The terminal on standard input: raw mode, and putting it back.
 
-use std::io::{self, IsTerminal, Read};
+use std::io;
 use std::sync::Mutex;
-use std::thread;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
-use rustix::process::getpgrp;
 use rustix::termios::{
-    LocalModes, OptionalActions, SpecialCodeIndex, Termios, tcgetattr, tcgetpgrp, tcsetattr,
+    LocalModes, OptionalActions, SpecialCodeIndex, Termios, tcgetattr, tcsetattr,
 };
-use sandbox::Role;
 use sync::lock;
 
-use crate::ending::Ending;
-use crate::machine::Stopper;
-
-const CTRL_C: u8 = 0x03;
+pub const CTRL_C: u8 = 0x03;
 /// The value that turns a terminal's special character off.
 const VDISABLE: u8 = 0;
-/// How long to wait before offering input again that the guest had no room for.
-const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 
 /// The terminal's settings from before raw mode. They are global so that a panic can restore them.
 static SAVED: Mutex<Option<Termios>> = Mutex::new(None);
-
-/// Standard input while it is connected to the guest. Dropping this restores the terminal.
-pub struct Keyboard(());
-
-impl Keyboard {
-    /// Passes standard input to `receive`, which returns how many of the bytes it took.
-    pub fn connect(
-        receive: impl Fn(&[u8]) -> usize + Send + 'static,
-        stopper: Stopper,
-    ) -> Result<Self> {
-        let keyboard = Self(());
-        let is_terminal = io::stdin().is_terminal();
-        if is_terminal {
-            match tcgetpgrp(io::stdin()) {
-                // A background job that touched the terminal would be suspended.
-                Ok(foreground) if foreground != getpgrp() => return Ok(keyboard),
-                group => enter_raw_mode(group.is_ok()).context("cannot set up the terminal")?,
-            }
-        }
-        // A thread, because standard input may be a plain file, which epoll cannot watch.
-        sandbox::spawn(Role::Stream, "keyboard", move || {
-            forward_input(is_terminal, receive, &stopper)
-        })
-        .context("cannot start the thread that reads standard input")?;
-        Ok(keyboard)
-    }
-}
-
-impl Drop for Keyboard {
-    fn drop(&mut self) {
-        restore();
-    }
-}
 
 /// The terminal while a guest's own terminal does all the work. Dropping this restores it.
 pub struct RawMode(());
@@ -91,7 +49,7 @@ pub fn restore() {
 }
 
 /// Gives the guest every key but Ctrl-C. A terminal that `can_signal` us turns that into SIGINT.
-fn enter_raw_mode(can_signal: bool) -> io::Result<()> {
+pub fn enter_raw_mode(can_signal: bool) -> io::Result<()> {
     let saved = tcgetattr(io::stdin())?;
     let mut raw = saved.clone();
     raw.make_raw();
@@ -103,31 +61,4 @@ fn enter_raw_mode(can_signal: bool) -> io::Result<()> {
     raw.special_codes[SpecialCodeIndex::VSUSP] = VDISABLE;
     *lock(&SAVED) = Some(saved);
     Ok(tcsetattr(io::stdin(), OptionalActions::Now, &raw)?)
-}
-
-/// Runs until the input or the run ends. A serial line has no end of file, so the guest runs on.
-fn forward_input(is_terminal: bool, receive: impl Fn(&[u8]) -> usize, stopper: &Stopper) {
-    let mut buffer = [0; 4096];
-    while !stopper.is_stopped() {
-        let mut input = match io::stdin().read(&mut buffer) {
-            Ok(0) => return,
-            Ok(count) => &buffer[..count],
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                thread::sleep(RETRY_INTERVAL);
-                continue;
-            }
-            Err(error) => return log::info!("cannot read standard input: {error}"),
-        };
-        if is_terminal && input.contains(&CTRL_C) {
-            return stopper.stop(Ending::Signal(libc::SIGINT));
-        }
-        loop {
-            input = &input[receive(input)..];
-            if input.is_empty() || stopper.is_stopped() {
-                break;
-            }
-            thread::sleep(RETRY_INTERVAL);
-        }
-    }
 }

@@ -12,8 +12,8 @@ use super::kick::{Kicker, Kicks};
 use super::progress::Progress;
 use super::registers::{self, Registers};
 use super::vm::{self, Vm};
+use crate::board::Clock;
 use crate::handover::{NativeExecutor, NativeExit, Stretch};
-use crate::machine::Clock;
 use crate::stats::Exits;
 use crate::vcpu::VcpuPlatform;
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
 
-use super::Stopper;
+use crate::board::Stopper;
 use crate::ending::Ending;
 use crate::host::signals::Signals;
 

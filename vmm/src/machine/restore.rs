@@ -10,37 +10,46 @@ use snapshot::{Reader, Sections};
 use sync::lock;
 use vm_memory::{Bytes, GuestAddress};
 
+use super::build::{Resources, allocate_ram};
 use super::save::ClockState;
-use super::{Blueprint, Calibration, Host, Machine, Start, allocate_ram};
+use super::{Blueprint, Machine, Start};
 use crate::accel;
-use crate::config::MachineConfig;
+use crate::board::Calibration;
+use crate::spec::MachineSpec;
 use crate::vcpu::{Msrs, Restored};
 
 impl Machine {
-    /// The machine in `file`, ready to run on. `config` gives what belongs to this host.
-    pub fn restore(config: &MachineConfig, mut file: impl BufRead + Seek) -> Result<Self> {
+    /// The machine in `file`, ready to run on. `local` gives what belongs to this host, and
+    /// `attach` plugs in the devices of the machine's [`spec`](Self::spec), which then get their state.
+    pub fn restore<T>(
+        local: MachineSpec,
+        mut file: impl BufRead + Seek,
+        attach: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<(Self, T)> {
         let calibration = Calibration::start();
         // A damaged file is refused before it has taken any memory.
         snapshot::verify(&mut file)?;
         let mut reader = Reader::new(file)?;
         let mut sections = Sections::from(reader.state()?);
-        let blueprint = Blueprint::restore(&mut sections, config)?;
+        let blueprint = Blueprint::restore(&mut sections, local)?;
         let ClockState { tsc } = sections.decode()?;
         let msrs = Msrs::new(&blueprint.pmu, blueprint.arch_capabilities);
         let read_vcpu = |index| {
             Restored::read(&mut sections, &blueprint.cpuid, &blueprint.pmu, msrs.clone())
                 .with_context(|| format!("in vCPU {index}"))
         };
-        let vcpus = (0..blueprint.config.cpus).map(read_vcpu).collect::<Result<_>>()?;
+        let vcpus = (0..blueprint.spec.cpus).map(read_vcpu).collect::<Result<_>>()?;
 
-        let host = Host::for_saved(&blueprint, calibration)?;
-        load_ram(&host.ram, &mut reader)?;
-        host.clock.set(tsc);
-        let jump = if host.clock.can_stop() { 0 } else { host.clock.now().wrapping_sub(tsc) };
-        let machine = Self::assemble(blueprint, host, Start::Resume { tsc, vcpus }, None)?;
+        let resources = Resources::for_saved(&blueprint, calibration)?;
+        load_ram(&resources.ram, &mut reader)?;
+        resources.clock.set(tsc);
+        let jump =
+            if resources.clock.can_stop() { 0 } else { resources.clock.now().wrapping_sub(tsc) };
+        let mut machine = Self::assemble(blueprint, resources, Start::Resume { tsc, vcpus })?;
+        let attached = attach(&mut machine)?;
         machine.restore_devices(&mut sections, jump as i64)?;
         sections.finish()?;
-        Ok(machine)
+        Ok((machine, attached))
     }
 
     /// Leaves the PCI devices paused, until the machine runs.
@@ -62,10 +71,10 @@ impl Machine {
     }
 }
 
-impl Host {
+impl Resources {
     /// Finds an executor that can keep every promise that the guest has had.
     fn for_saved(blueprint: &Blueprint, calibration: Calibration) -> Result<Self> {
-        let ram = allocate_ram(blueprint.config.memory)?;
+        let ram = allocate_ram(blueprint.spec.memory)?;
         let clock = calibration.finish().at_rate(blueprint.tsc_khz);
         blueprint
             .require_features("this host", cpuid::Features::host())
@@ -79,8 +88,7 @@ impl Host {
             );
             blueprint.require_features("this host's KVM", kvm.features)
         };
-        let (accelerator, choice) =
-            accel::select(&blueprint.config, blueprint.guest, &suits, &ram)?;
+        let (accelerator, choice) = accel::select(&blueprint.spec, blueprint.guest, &suits, &ram)?;
         let exposures = blueprint.arch_capabilities & !accelerator.arch_capabilities();
         if exposures != 0 && accelerator.runs_natively() {
             log::warn!(

@@ -1,4 +1,4 @@
-//! Saves a machine that is still.
+//! Saves a machine that is paused.
 
 use std::io::{self, BufWriter, Write};
 
@@ -9,8 +9,10 @@ use snapshot::{MAX_RAM_RUN, Section, State, Writer};
 use sync::lock;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
-use super::{Board, Still};
+use super::Blueprint;
+use crate::board::Board;
 use crate::host::page_map::PageMap;
+use crate::vcpu::PausedMachine;
 
 const PAGE_SIZE: usize = 4096;
 /// How much RAM is searched at a time. It divides any size of RAM.
@@ -26,9 +28,9 @@ impl State for ClockState {
     const VERSION: u32 = 1;
 }
 
-/// A snapshot that nothing can refuse any more. The machine stays still until it is dropped.
+/// A snapshot that nothing can refuse any more. The machine stays paused until it is dropped.
 pub struct Snapshot {
-    still: Still,
+    paused: PausedMachine,
     /// The vCPUs whose RDPMC traps are out of RAM meanwhile.
     untrapped: Vec<usize>,
     sections: Vec<Section>,
@@ -38,19 +40,19 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    pub fn take(mut still: Still) -> Result<Self> {
-        let mut sections = still.board().blueprint.save()?.to_vec();
+    pub fn take(blueprint: &Blueprint, mut paused: PausedMachine) -> Result<Self> {
+        let mut sections = blueprint.save()?.to_vec();
         let vcpus: Result<Vec<_>> =
-            still.visit(|vcpus| vcpus.iter_mut().map(|vcpu| vcpu.save()).collect());
-        sections.push(Section::new(&ClockState { tsc: still.time() }));
+            paused.visit(|vcpus| vcpus.iter_mut().map(|vcpu| vcpu.save()).collect());
+        sections.push(Section::new(&ClockState { tsc: paused.time() }));
         sections.extend(vcpus?.into_iter().flatten());
-        save_devices(still.board(), &mut sections)?;
+        save_devices(paused.board(), &mut sections)?;
 
-        let untrapped = still.visit(|vcpus| {
+        let untrapped = paused.visit(|vcpus| {
             vcpus.iter_mut().filter_map(|vcpu| vcpu.lift_trap().then(|| vcpu.index())).collect()
         });
-        let runs = find_runs(&still.board().ram);
-        let mut snapshot = Self { still, untrapped, sections, runs, size: 0 };
+        let runs = find_runs(&paused.board().ram);
+        let mut snapshot = Self { paused, untrapped, sections, runs, size: 0 };
         let lengths = snapshot.runs.iter().map(|&(_, length)| length);
         snapshot.size = snapshot::file_size(&snapshot.sections, lengths)?;
         Ok(snapshot)
@@ -66,7 +68,7 @@ impl Snapshot {
             Writer::new(BufWriter::with_capacity(16 * PAGE_SIZE, out), &self.sections)?;
         let mut buffer = vec![0; MAX_RAM_RUN];
         for &(address, length) in &self.runs {
-            read(&self.still.board().ram, address, &mut buffer[..length]);
+            read(&self.paused.board().ram, address, &mut buffer[..length]);
             writer.ram(address, &buffer[..length])?;
         }
         writer.finish().map(drop)
@@ -75,7 +77,7 @@ impl Snapshot {
 
 impl Drop for Snapshot {
     fn drop(&mut self) {
-        self.still.visit(|vcpus| self.untrapped.iter().for_each(|&n| vcpus[n].plant_trap()));
+        self.paused.visit(|vcpus| self.untrapped.iter().for_each(|&n| vcpus[n].plant_trap()));
     }
 }
 

@@ -9,7 +9,10 @@ use clap::Parser;
 use snapshot::{Reader, Section, Writer};
 
 use super::*;
+use crate::boot::{Boot, Kernel};
 use crate::cli::Cli;
+use crate::config::MachineConfig;
+use crate::instance::Instance;
 
 const MACHINE: &str = "perfvisor --accel soft --cpus 2 --memory 16M --vpmu lbr --entropy \
     --device gpu-profiler --device perfmon --device sampler";
@@ -26,8 +29,8 @@ impl Parts {
     fn original() -> Self {
         let kernel = Kernel::embedded("built-in", guest_images::BUILTIN).unwrap();
         let boot = Boot { kernel, initrd: None, cmdline: String::new() };
-        let machine = Machine::new(&Cli::parse_from(MACHINE.split_whitespace()).machine, boot);
-        let file = run_and_save(machine.unwrap(), 500_000);
+        let instance = Instance::boot(&Cli::parse_from(MACHINE.split_whitespace()).machine, boot);
+        let file = run_and_save(instance.unwrap().machine, 500_000);
         let mut reader = Reader::new(&file[..]).unwrap();
         let (sections, mut ram) = (reader.state().unwrap(), Vec::new());
         while let Some((address, bytes)) = reader.ram().unwrap() {
@@ -66,17 +69,18 @@ impl Parts {
 fn restore(file: &[u8]) -> Result<Machine> {
     static HOST: LazyLock<MachineConfig> =
         LazyLock::new(|| Cli::parse_from(["perfvisor", "--accel", "soft"]).machine);
-    Machine::restore(&HOST, Cursor::new(file))
+    Ok(Instance::restore(&HOST, Cursor::new(file))?.machine)
 }
 
 fn run_and_save(machine: Machine, instructions: u64) -> Vec<u8> {
-    let (board, mut vcpus) = machine.into_vcpus();
+    let (blueprint, pauser) = (machine.blueprint(), machine.pauser());
+    let (_board, mut vcpus) = machine.into_vcpus();
     vcpus.iter_mut().for_each(|vcpu| vcpu.run_briefly(instructions));
     thread::scope(|scope| {
-        let hold = board.pauser.hold();
-        scope.spawn(|| board.pauser.park(vcpus));
+        let hold = pauser.hold();
+        scope.spawn(|| pauser.park(vcpus));
         let mut file = Vec::new();
-        Snapshot::take(hold.wait().unwrap()).unwrap().write(&mut file).unwrap();
+        Snapshot::take(&blueprint, hold.wait().unwrap()).unwrap().write(&mut file).unwrap();
         file
     })
 }
@@ -105,7 +109,7 @@ pub fn fuzz(input: &[u8]) -> bool {
         Ok(machine) => {
             assert!(!damages_the_file, "damage went unnoticed");
             // A save reads all of RAM, which can be a terabyte.
-            if machine.board.blueprint.config.memory.bytes() <= 64 << 20 {
+            if machine.spec().memory.bytes() <= 64 << 20 {
                 restore(&run_and_save(machine, 2000)).expect("what was saved can be restored");
             }
             true

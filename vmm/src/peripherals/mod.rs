@@ -10,29 +10,29 @@ use devices::virtio::net::{Mac, Net, open_tap};
 use devices::virtio::{Device, Entropy, VirtioPci};
 
 pub use self::options::PeripheralOptions;
-use self::options::{DiskConfig, NetConfig};
 use crate::machine::Machine;
+use crate::spec::{DiskSpec, MachineSpec, NetSpec};
 
 /// Adds the disks, then the network devices, then the entropy device.
-pub fn plug_in(machine: &mut Machine, options: &PeripheralOptions) -> Result<()> {
-    for (index, DiskConfig { path, is_read_only }) in options.disks.iter().enumerate() {
+pub fn plug_in(machine: &mut Machine, spec: &MachineSpec) -> Result<()> {
+    for (index, DiskSpec { path, is_read_only }) in spec.disks.iter().enumerate() {
         Image::open(path, *is_read_only)
             .map_err(anyhow::Error::from)
             .and_then(|image| add_virtio(machine, Block::new(image, &format!("disk{index}"))))
             .with_context(|| format!("cannot use the disk {}", path.display()))?;
     }
-    for net in &options.nets {
+    for net in &spec.nets {
         add_net(machine, net).with_context(|| format!("cannot use the tap {}", net.tap))?;
     }
-    if options.has_entropy() {
+    if spec.has_entropy {
         add_virtio(machine, Entropy).context("cannot add the entropy device")?;
     }
     Ok(())
 }
 
-fn add_net(machine: &mut Machine, config: &NetConfig) -> Result<()> {
-    let tap = open_tap(&config.tap)?;
-    let net = match config.mac {
+fn add_net(machine: &mut Machine, spec: &NetSpec) -> Result<()> {
+    let tap = open_tap(&spec.tap)?;
+    let net = match spec.mac {
         Some(mac) => Net::new(tap, mac).with_fixed_mac(),
         None => Net::new(tap, Mac::random().context("cannot choose a MAC address")?),
     };

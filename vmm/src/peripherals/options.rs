@@ -7,19 +7,20 @@ use std::str::FromStr;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, ValueHint};
-use devices::virtio::net::Mac;
+
+use crate::spec::{DiskSpec, NetSpec};
 
 /// The machine's disks, network devices and entropy device.
 #[derive(Clone, Debug, Default, Args)]
 pub struct PeripheralOptions {
     /// Add a raw image or a block device as a virtio disk, with ,ro read-only; may be repeated
     #[arg(long = "disk", value_name = "FILE[,ro]", value_hint = ValueHint::FilePath)]
-    #[arg(value_parser = OsStringValueParser::new().try_map(DiskConfig::parse))]
-    pub disks: Vec<DiskConfig>,
+    #[arg(value_parser = OsStringValueParser::new().try_map(DiskSpec::parse))]
+    pub disks: Vec<DiskSpec>,
 
     /// Add a virtio network device on an existing tap; may be repeated
     #[arg(long = "net", value_name = "tap=NAME[,mac=ADDRESS]")]
-    pub nets: Vec<NetConfig>,
+    pub nets: Vec<NetSpec>,
 
     /// Add a virtio entropy device; --disk and --net each imply it
     #[arg(long)]
@@ -41,27 +42,12 @@ impl PeripheralOptions {
         drivers.into_iter().filter_map(|(is_wanted, name)| is_wanted.then_some(name))
     }
 
-    /// The options that give the guest something of the host's, as a user would write them.
-    pub fn attachments(&self) -> Vec<String> {
-        let disks = self.disks.iter().map(|DiskConfig { path, is_read_only }| {
-            format!("--disk {}{}", path.display(), if *is_read_only { ",ro" } else { "" })
-        });
-        disks.chain(self.nets.iter().map(|net| format!("--net tap={}", net.tap))).collect()
-    }
-
     pub fn images(&self) -> impl Iterator<Item = &PathBuf> + Clone {
         self.disks.iter().map(|disk| &disk.path)
     }
 }
 
-/// One `--disk`.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct DiskConfig {
-    pub path: PathBuf,
-    pub is_read_only: bool,
-}
-
-impl DiskConfig {
+impl DiskSpec {
     /// The last comma starts the option, so that a mistyped `ro` is never taken for part of a name.
     fn parse(text: OsString) -> Result<Self, String> {
         let text = text.as_bytes();
@@ -84,14 +70,7 @@ impl DiskConfig {
     }
 }
 
-/// One `--net`.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct NetConfig {
-    pub tap: String,
-    pub mac: Option<Mac>,
-}
-
-impl FromStr for NetConfig {
+impl FromStr for NetSpec {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -129,20 +108,20 @@ mod tests {
             (b"a,ro,rw", b"a,ro", false),
             (b"\xFF,b,ro", b"\xFF,b", true),
         ] {
-            let expected = DiskConfig { path: OsStr::from_bytes(path).into(), is_read_only };
-            assert_eq!(DiskConfig::parse(OsStr::from_bytes(text).into()), Ok(expected));
+            let expected = DiskSpec { path: OsStr::from_bytes(path).into(), is_read_only };
+            assert_eq!(DiskSpec::parse(OsStr::from_bytes(text).into()), Ok(expected));
         }
         for (text, hint) in
             [("", "name the"), (",ro", "name the"), ("a,", "no option"), ("a,readonly", "use ro")]
         {
-            let error = DiskConfig::parse(text.into()).unwrap_err();
+            let error = DiskSpec::parse(text.into()).unwrap_err();
             assert!(error.contains(hint), "{text:?} gave {error:?}");
         }
     }
 
     #[test]
     fn a_network_device_has_one_tap() {
-        let config: NetConfig = "mac=02:00:00:00:00:01,tap=t0".parse().unwrap();
+        let config: NetSpec = "mac=02:00:00:00:00:01,tap=t0".parse().unwrap();
         assert_eq!((config.tap.as_str(), config.mac), ("t0", "02:00:00:00:00:01".parse().ok()));
         for (text, hint) in [
             ("", "write tap=NAME"),
@@ -154,7 +133,7 @@ mod tests {
             ("tap=a,mac=02", "six pairs"),
             ("mac=02:00:00:00:00:01", "name the tap"),
         ] {
-            let error = text.parse::<NetConfig>().unwrap_err();
+            let error = text.parse::<NetSpec>().unwrap_err();
             assert!(error.contains(hint), "{text:?} gave {error:?}");
         }
     }

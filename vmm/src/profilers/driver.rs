@@ -12,8 +12,7 @@ use std::thread;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::guest_tools::driver_sources;
-use crate::command::cache_folder;
-use crate::command::fetch::claim;
+use crate::host::cache::{self, claim};
 
 pub const MODULE_NAME: &str = "perfvisor";
 /// Where a kernel's modules folder has its headers.
@@ -42,7 +41,7 @@ pub fn obtain(release: &str, modules: &Path) -> Result<Vec<u8>> {
     let mut key = DefaultHasher::new();
     // A kernel developer rebuilds the same release many times.
     (&sources, symbols.len(), symbols.modified().ok()).hash(&mut key);
-    let cache = cache_folder()?.with_file_name("drivers");
+    let cache = cache::folder("drivers")?;
     let cached = cache.join(format!("{release}-{:016x}.ko", key.finish()));
     if let Ok(module) = fs::read(&cached) {
         return Ok(module);

@@ -14,18 +14,20 @@ use devices::mailbox::{Bus, MailboxDevice, MailboxPci, Socket};
 
 use self::options::{DeviceConfig, Kind};
 use crate::machine::Machine;
+use crate::spec::ProfilerSpec;
 
 const KINDS: &[Kind] = &[gpu::KIND, perfmon::KIND, sampler::KIND];
 
 /// Adds each of `devices` to `machine`.
-pub fn plug_in(machine: &mut Machine, devices: &[DeviceConfig]) -> Result<()> {
+pub fn plug_in(machine: &mut Machine, devices: &[ProfilerSpec]) -> Result<()> {
     for (position, device) in devices.iter().enumerate() {
+        let device = DeviceConfig::from_spec(device).map_err(anyhow::Error::msg)?;
         let name = device.kind.name;
         ensure!(
-            devices[..position].iter().all(|earlier| earlier.kind.name != name),
+            devices[..position].iter().all(|earlier| earlier.name != name),
             "--device {name} is given twice, and a machine has at most one; keep one"
         );
-        (device.kind.plug_in)(machine, device)
+        (device.kind.plug_in)(machine, &device)
             .with_context(|| format!("cannot add --device {name}"))?;
     }
     Ok(())

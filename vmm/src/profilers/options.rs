@@ -1,11 +1,11 @@
 //! The value of `--device`: a device's name, and what the host lets the guest do with it.
 
-use std::fmt;
 use std::str::FromStr;
 
 use anyhow::Result;
 
 use crate::machine::Machine;
+use crate::spec::ProfilerSpec;
 
 /// A device that `--device` can name.
 #[derive(Debug)]
@@ -30,6 +30,27 @@ impl DeviceConfig {
         !self.given.contains(&(permission, false))
     }
 
+    pub fn spec(&self) -> ProfilerSpec {
+        let denied = self.given.iter().filter(|(_, is_allowed)| !is_allowed);
+        let denied = denied.map(|&(name, _)| name.into()).collect();
+        ProfilerSpec { name: self.kind.name.into(), denied }
+    }
+
+    /// Looks up the names in `spec`, which may come from a snapshot.
+    pub fn from_spec(spec: &ProfilerSpec) -> Result<Self, String> {
+        let mut config = Self::named(&spec.name)?;
+        spec.denied.iter().try_for_each(|name| config.add_option(&format!("{name}=off")))?;
+        Ok(config)
+    }
+
+    fn named(name: &str) -> Result<Self, String> {
+        let Some(kind) = super::KINDS.iter().find(|kind| kind.name == name) else {
+            let names: Vec<_> = super::KINDS.iter().map(|kind| kind.name).collect();
+            return Err(format!("{name:?} is no device; the devices are {}", names.join(", ")));
+        };
+        Ok(Self { kind, given: Vec::new() })
+    }
+
     fn add_option(&mut self, option: &str) -> Result<(), String> {
         let Kind { name: device, permissions, .. } = self.kind;
         let (name, value) = option.split_once('=').unwrap_or((option, ""));
@@ -50,25 +71,12 @@ impl DeviceConfig {
     }
 }
 
-impl fmt::Display for DeviceConfig {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.kind.name)?;
-        let mut forbidden = self.given.iter().filter(|(_, is_allowed)| !is_allowed);
-        forbidden.try_for_each(|(name, _)| write!(f, ",{name}=off"))
-    }
-}
-
 impl FromStr for DeviceConfig {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
         let mut words = text.split(',');
-        let name = words.next().unwrap_or_default();
-        let Some(kind) = super::KINDS.iter().find(|kind| kind.name == name) else {
-            let names: Vec<_> = super::KINDS.iter().map(|kind| kind.name).collect();
-            return Err(format!("{name:?} is no device; the devices are {}", names.join(", ")));
-        };
-        let mut config = Self { kind, given: Vec::new() };
+        let mut config = Self::named(words.next().unwrap_or_default())?;
         words.try_for_each(|option| config.add_option(option))?;
         Ok(config)
     }

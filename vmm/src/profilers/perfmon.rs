@@ -8,7 +8,8 @@ use devices::perfmon::{Activity, Perfmon, Policy, Total};
 use engine::Cpu;
 
 use super::options::{DeviceConfig, Kind};
-use crate::machine::{Clock, Machine};
+use crate::board::Clock;
+use crate::machine::Machine;
 use crate::stats::Stats;
 use crate::vcpu::{Probe, Tick};
 

@@ -9,7 +9,8 @@ use engine::Cpu;
 use engine::bits::{cr0, rflags, seg};
 
 use super::options::{DeviceConfig, Kind};
-use crate::machine::{Clock, Machine};
+use crate::board::Clock;
+use crate::machine::Machine;
 use crate::vcpu::{Probe, Tick};
 
 pub const KIND: Kind = Kind { name: "sampler", permissions: &["basic", "diagnostic"], plug_in };

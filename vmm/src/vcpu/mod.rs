@@ -2,8 +2,8 @@
 
 mod alarm;
 mod debug;
-mod doorbell;
 pub mod msr;
+mod pause;
 mod platform;
 mod pool;
 mod probe;
@@ -23,8 +23,8 @@ use engine::{Cpu, CpuState, Exit, Platform, RdpmcTrap};
 use sandbox::Role;
 
 pub use debug::OnStop;
-pub use doorbell::Doorbell;
 pub use msr::Msrs;
+pub use pause::{Hold, PauseError, PausedMachine, Pauser};
 pub use platform::VcpuPlatform;
 pub use pool::spawn_pool;
 pub use probe::{Probe, Probes, Recaller, Tick};
@@ -79,10 +79,14 @@ impl Vcpu {
     }
 
     /// Runs the vCPU on a thread of its own until the machine stops.
-    pub fn spawn(mut self, accelerator: Arc<Accelerator>) -> Result<JoinHandle<Stats>> {
+    pub fn spawn(
+        mut self,
+        accelerator: Arc<Accelerator>,
+        pauser: Pauser,
+    ) -> Result<JoinHandle<Stats>> {
         let role = if accelerator.runs_natively() { Role::KvmVcpu } else { Role::EngineVcpu };
         spawn_thread(role, format!("vcpu{}", self.platform.index()), move || {
-            let (stopper, pauser) = (self.board().stopper.clone(), self.board().pauser.clone());
+            let stopper = self.board().stopper.clone();
             let fail = |error| stopper.stop(Ending::Failure(error));
             let executor = accelerator.executor(&mut self.cpu, &self.cpuid, &self.platform);
             if let Ok(mut executor) = executor.map_err(fail) {

@@ -3,7 +3,7 @@
 use cpuid::{PHYSICAL_ADDRESS_BITS, PmuModel};
 use vpmu::GeneralProtection;
 
-use crate::machine::layout::DEVICE_HOLE;
+use crate::layout::DEVICE_HOLE;
 
 const IA32_PLATFORM_ID: u32 = 0x17;
 const IA32_FEATURE_CONTROL: u32 = 0x3A;

@@ -11,9 +11,9 @@ use devices::perfmon::{Activity, Total};
 use engine::{Pending, Platform};
 use vpmu::GeneralProtection;
 
+use super::Msrs;
 use super::alarm::Alarm;
-use super::{Doorbell, Msrs};
-use crate::machine::{Board, ordered_host_tsc};
+use crate::board::{Board, Doorbell, ordered_host_tsc};
 
 const IA32_TIME_STAMP_COUNTER: u32 = 0x10;
 const IA32_APIC_BASE: u32 = 0x1B;
@@ -139,7 +139,7 @@ impl Platform for VcpuPlatform {
         }
         let stop = self.pending.stop
             || self.board.stopper.is_stopped()
-            || self.board.pauser.is_requested() && !self.is_parked
+            || self.board.is_pausing() && !self.is_parked
             || self.doorbell().is_recalled()
             || self.alarm.as_mut().is_some_and(Alarm::poll);
         Pending { stop, ..self.pending }

@@ -14,11 +14,12 @@ use sandbox::Role;
 use sync::lock;
 use vpmu::LbrStack;
 
+use super::Pauser;
 use super::{Vcpu, VcpuPlatform, spawn_thread};
 use crate::accel::{Executor, Glance};
+use crate::board::{Stopper, host_tsc};
 use crate::ending::Ending;
 use crate::lbr_switch::SavedLbrs;
-use crate::machine::{Pauser, Stopper, host_tsc};
 use crate::stats::Stats;
 
 struct Member {
@@ -46,10 +47,9 @@ struct Pool {
 }
 
 /// Starts `size` threads that share `vcpus` until the machine stops.
-pub fn spawn_pool(vcpus: Vec<Vcpu>, size: u32) -> Vec<Result<JoinHandle<Stats>>> {
+pub fn spawn_pool(vcpus: Vec<Vcpu>, size: u32, pauser: Pauser) -> Vec<Result<JoinHandle<Stats>>> {
     let model = *vcpus[0].cpu.pmu.model();
     let stopper = vcpus[0].platform.board().stopper.clone();
-    let pauser = vcpus[0].board().pauser.clone();
     let pool =
         Arc::new(Pool { waiting: Mutex::default(), changed: Condvar::new(), stopper, pauser });
     for vcpu in vcpus {

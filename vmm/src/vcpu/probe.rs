@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use engine::{Cpu, Exit};
 
+use super::VcpuPlatform;
 use super::alarm::{Alarm, CpuShare, PROMPT, thread_time};
-use super::{Doorbell, VcpuPlatform};
 use crate::accel::Executor;
+use crate::board::Doorbell;
 use crate::stats::Stats;
 
 /// The engine notices a deadline only between slices, and those end at system calls, interrupts

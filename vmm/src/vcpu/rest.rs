@@ -1,7 +1,7 @@
 //! A vCPU while the machine is paused.
 
-use super::Vcpu;
-use crate::machine::{Board, Pauser};
+use super::{Pauser, Vcpu};
+use crate::board::Board;
 
 /// For how many milliseconds of guest time a vCPU keeps the RDPMC trap that it had at a pause.
 const TRAP_MILLISECONDS: u64 = 1000;

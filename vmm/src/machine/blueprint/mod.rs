@@ -1,89 +1,46 @@
 //! What a machine is, as opposed to the state that it is in: the first two sections of a snapshot.
 
-use std::str::FromStr;
+mod state;
+mod version_1;
+
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use cpuid::{CpuidTable, Feature, Features, Live, PmuModel, Registers};
-use serde::{Deserialize, Serialize};
-use snapshot::{Section, Sections, State};
+use snapshot::{Section, Sections};
 
+use self::state::{CpuidState, DiskState, GuestState, MachineState, PmuState, ProfilerState};
 use crate::boot::{Guest, PanicSignal};
-use crate::config::{MachineConfig, PmuConfig, parse_cpus};
 use crate::handover::Mode;
+use crate::spec::{MachineSpec, PmuConfig, parse_cpus};
 
 /// KVM takes 256 leaves.
 const MOST_LEAVES: usize = 1024;
 
 /// All that the guest has been told about its machine, which must stay true wherever it goes.
 pub struct Blueprint {
-    pub config: MachineConfig,
+    pub spec: MachineSpec,
     pub guest: Guest,
     pub panic_signal: PanicSignal,
-    /// As the guest has it: a host without XSAVES takes that out of what `config` asks for.
+    /// As the guest has it: a host without XSAVES takes that out of what `spec` asks for.
     pub pmu: PmuModel,
     pub cpuid: Arc<CpuidTable>,
     pub arch_capabilities: u64,
     pub tsc_khz: u32,
 }
 
-#[derive(Serialize, Deserialize)]
-struct MachineState {
-    cpus: u32,
-    memory_mib: u64,
-    /// The value of `--vpmu`, less its mode.
-    vpmu: String,
-    is_exact: bool,
-    /// The value of each `--device`.
-    devices: Vec<String>,
-    /// The options that gave the guest something of the host's. They are only ever shown.
-    attachments: Vec<String>,
-    has_entropy: bool,
-    guest: GuestState,
-    panics_by_warm_reset: bool,
-    arch_capabilities: u64,
-    tsc_khz: u32,
-}
-
-impl State for MachineState {
-    const KIND: &'static str = "machine";
-    const VERSION: u32 = 1;
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum GuestState {
-    Builtin,
-    Multiboot,
-    Linux,
-}
-
-/// The table itself, and not its model, which a later release may turn into another table.
-#[derive(Serialize, Deserialize)]
-struct CpuidState {
-    /// The leaf, the subleaf, EAX, EBX, ECX and EDX.
-    leaves: Vec<[u32; 6]>,
-    /// The value of each `--cpuid`.
-    overrides: Vec<String>,
-}
-
-impl State for CpuidState {
-    const KIND: &'static str = "cpuid";
-    const VERSION: u32 = 1;
-}
-
 impl Blueprint {
     pub fn save(&self) -> Result<[Section; 2]> {
-        let config = &self.config;
-        refuse_fault(&self.pmu)?;
+        let spec = &self.spec;
         let machine = MachineState {
-            cpus: config.cpus,
-            memory_mib: config.memory.bytes() >> 20,
-            vpmu: self.pmu.to_string(),
-            is_exact: config.vpmu.mode == Mode::Exact,
-            devices: config.devices.iter().map(ToString::to_string).collect(),
-            attachments: config.peripherals.attachments(),
-            has_entropy: config.peripherals.has_entropy(),
+            cpus: spec.cpus,
+            memory_mib: spec.memory.bytes() >> 20,
+            vpmu: PmuState::of(&self.pmu)?,
+            is_exact: spec.vpmu.mode == Mode::Exact,
+            devices: spec.profilers.iter().map(Into::into).collect(),
+            disks: spec.disks.iter().map(Into::into).collect(),
+            taps: spec.nets.iter().map(|net| net.tap.clone()).collect(),
+            has_entropy: spec.has_entropy,
             guest: match self.guest {
                 Guest::Builtin => GuestState::Builtin,
                 Guest::Multiboot => GuestState::Multiboot,
@@ -99,39 +56,44 @@ impl Blueprint {
             let Registers { eax, ebx, ecx, edx } = self.cpuid.get(leaf, subleaf)?;
             Some([leaf, subleaf, eax, ebx, ecx, edx])
         });
-        let overrides = config.cpuid.overrides.iter().map(ToString::to_string).collect();
+        let overrides = spec.cpuid.overrides.iter().map(Into::into).collect();
         let cpuid = CpuidState { leaves: leaves.collect(), overrides };
         cpuid.check_size()?;
         Ok([Section::new(&machine), Section::new(&cpuid)])
     }
 
-    /// The machine in `sections`. How it is run and what it may open come from `host`.
-    pub fn restore(sections: &mut Sections, host: &MachineConfig) -> Result<Self> {
-        let (machine, cpuid): (MachineState, CpuidState) = (sections.decode()?, sections.decode()?);
+    /// The machine in `sections`. How it is run and what it may open come from `local`.
+    pub fn restore(sections: &mut Sections, local: MachineSpec) -> Result<Self> {
+        let machine = version_1::read_machine(&sections.take("machine")?)?;
+        let cpuid = version_1::read_cpuid(&sections.take("cpuid")?)?;
         cpuid.check_size()?;
-        check_attachments(&machine.attachments, &host.peripherals.attachments())?;
-        let pmu: PmuModel = parse("--vpmu", &machine.vpmu, str::parse)?;
-        refuse_fault(&pmu)?;
+        check_attachments(&machine, &local)?;
+        let pmu = machine.vpmu.model()?;
         let mode = if machine.is_exact { Mode::Exact } else { Mode::Sampled };
-        let mut config = MachineConfig {
+        let mut spec = MachineSpec {
             vpmu: PmuConfig { model: pmu, mode },
-            cpus: parse("--cpus", &machine.cpus.to_string(), parse_cpus)?,
-            memory: parse("--memory", &machine.memory_mib.to_string(), str::parse)?,
-            devices: parse_all("--device", &machine.devices)?,
-            ..host.clone()
+            cpus: check_as("--cpus", machine.cpus, parse_cpus)?,
+            memory: check_as("--memory", machine.memory_mib, str::parse)?,
+            has_entropy: machine.has_entropy,
+            profilers: machine
+                .devices
+                .into_iter()
+                .map(ProfilerState::spec)
+                .collect::<Result<_>>()?,
+            ..local
         };
-        config.peripherals.entropy = machine.has_entropy;
-        config.cpuid.overrides = parse_all("--cpuid", &cpuid.overrides)?;
+        spec.cpuid.overrides =
+            cpuid.overrides.into_iter().map(TryInto::try_into).collect::<Result<_>>()?;
 
         let mut table = CpuidTable::default();
         for [leaf, subleaf, eax, ebx, ecx, edx] in cpuid.leaves {
             table.insert(leaf, subleaf, Registers { eax, ebx, ecx, edx })?;
         }
-        config.cpuid.overrides.iter().for_each(|&change| table.apply(change));
+        spec.cpuid.overrides.iter().for_each(|&change| table.apply(change));
         // This checks the rate as it does a host's.
-        cpuid::CpuModel::new(pmu, config.cpus, machine.tsc_khz, Features::baseline()).table()?;
+        cpuid::CpuModel::new(pmu, spec.cpus, machine.tsc_khz, Features::baseline()).table()?;
         Ok(Self {
-            config,
+            spec,
             guest: match machine.guest {
                 GuestState::Builtin => Guest::Builtin,
                 GuestState::Multiboot => Guest::Multiboot,
@@ -172,38 +134,32 @@ impl CpuidState {
     }
 }
 
-/// Some faults make MSRs drop what is written to them, which is how a PMU is restored.
-fn refuse_fault(pmu: &PmuModel) -> Result<()> {
-    pmu.fault().map_or(Ok(()), |fault| Err(anyhow!("its PMU has the deliberate fault {fault}")))
-}
-
 /// A snapshot opens nothing by itself: the user names a disk or a tap for each that it had.
-fn check_attachments(saved: &[String], given: &[String]) -> Result<()> {
-    let option = |text: &'_ String| text.split(' ').next().map(String::from);
-    if saved.iter().map(option).eq(given.iter().map(option)) {
+fn check_attachments(saved: &MachineState, given: &MachineSpec) -> Result<()> {
+    if (saved.disks.len(), saved.taps.len()) == (given.disks.len(), given.nets.len()) {
         return Ok(());
     }
-    ensure!(!saved.is_empty(), "its guest had no disk or network; leave out --disk and --net");
-    let had: String = saved.join(" ").escape_debug().take(1000).collect();
+    let disks = saved.disks.iter().map(|DiskState { name, is_read_only }| {
+        format!("--disk {name}{}", if *is_read_only { ",ro" } else { "" })
+    });
+    let taps = saved.taps.iter().map(|tap| format!("--net tap={tap}"));
+    let had: String =
+        disks.chain(taps).collect::<Vec<_>>().join(" ").escape_debug().take(1000).collect();
+    ensure!(!had.is_empty(), "its guest had no disk or network; leave out --disk and --net");
     Err(anyhow!("its guest had {had}; give those options again, with this host's names"))
 }
 
-fn parse<T, E: ToString>(
+/// Holds a saved value to the rule of the option that it came from.
+fn check_as<T, E: ToString>(
     option: &str,
-    text: &str,
+    value: impl ToString,
     parse: impl FnOnce(&str) -> Result<T, E>,
 ) -> Result<T> {
+    let text = value.to_string();
     ensure!(text.len() <= 200, "the saved value of {option} is too long");
-    parse(text)
+    parse(&text)
         .map_err(|error| anyhow!(error.to_string()))
         .with_context(|| format!("it was saved with {option} {text:?}"))
-}
-
-fn parse_all<T>(option: &str, texts: &[String]) -> Result<Vec<T>>
-where
-    T: FromStr<Err: ToString>,
-{
-    texts.iter().map(|text| parse(option, text, str::parse)).collect()
 }
 
 #[cfg(test)]
@@ -213,18 +169,19 @@ mod tests {
 
     use super::*;
     use crate::cli::Cli;
+    use crate::profilers::options::DeviceConfig;
 
-    fn blueprint(arguments: &str) -> Blueprint {
-        let config = Cli::parse_from(arguments.split(' ')).machine;
-        let model = CpuModel::new(config.vpmu.model, config.cpus, 2_000_000, Features::all());
+    pub fn blueprint(arguments: &str) -> Blueprint {
+        let spec = Cli::parse_from(arguments.split(' ')).machine.spec();
+        let model = CpuModel::new(spec.vpmu.model, spec.cpus, 2_000_000, Features::all());
         Blueprint {
             guest: Guest::Linux,
             panic_signal: PanicSignal::WarmReset,
             pmu: *model.pmu(),
-            cpuid: config.cpuid.table(&model).unwrap().into(),
+            cpuid: spec.cpuid.table(&model).unwrap().into(),
             arch_capabilities: 1,
             tsc_khz: 2_000_000,
-            config,
+            spec,
         }
     }
 
@@ -235,11 +192,11 @@ mod tests {
              --device sampler,basic=off --cpuid 0xd.1:ebx=4096 --cpuid 0x30:eax=7 --allow-inconsistent",
         );
         let sections = saved.save().unwrap();
-        let host = blueprint("perfvisor").config;
-        let restored = Blueprint::restore(&mut sections.to_vec().into(), &host).unwrap();
+        let local = blueprint("perfvisor").spec;
+        let restored = Blueprint::restore(&mut sections.to_vec().into(), local).unwrap();
         assert_eq!(restored.cpuid, saved.cpuid);
         assert_eq!(restored.pmu, saved.pmu);
-        assert!(!restored.config.devices[0].allows("basic"));
+        assert!(!DeviceConfig::from_spec(&restored.spec.profilers[0]).unwrap().allows("basic"));
         assert_eq!(restored.save().unwrap(), sections);
     }
 

@@ -47,7 +47,7 @@ impl Clock {
     }
 
     /// A clock that runs at `khz`, or as near as makes no difference. Set it before it is read.
-    pub(super) fn at_rate(self, khz: u32) -> Self {
+    pub fn at_rate(self, khz: u32) -> Self {
         let is_near = khz.abs_diff(self.host_khz) <= self.host_khz / RATE_TOLERANCE;
         let exact = (u128::from(khz) << FRACTION_BITS) / u128::from(self.host_khz);
         Self { khz, ratio: if is_near { UNSCALED } else { exact as u64 }, ..self }
@@ -59,14 +59,14 @@ impl Clock {
     }
 
     /// Has the counter go on from `time`, unless it is the host's own.
-    pub(super) fn set(&self, time: u64) {
+    pub fn set(&self, time: u64) {
         if let Some(offset) = self.offset {
             offset.store(time.wrapping_sub(self.scale(ordered_host_tsc())), Ordering::Relaxed);
         }
     }
 
     /// Whether [`set`](Self::set) has any effect.
-    pub(super) fn can_stop(&self) -> bool {
+    pub fn can_stop(&self) -> bool {
         self.offset.is_some()
     }
 

@@ -1,7 +1,7 @@
 //! Pausing the whole machine, for as long as anyone has a [`Hold`] on it.
 //!
 //! Each vCPU's thread brings it to rest and parks it here. Whoever then waits for the machine to be
-//! [`Still`] borrows them all, with the devices paused and the guest's clock stopped.
+//! a [`PausedMachine`] borrows them all, with the devices paused and the guest's clock stopped.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 
 use sync::lock;
 
-use super::Board;
-use crate::vcpu::{Doorbell, Vcpu};
+use super::Vcpu;
+use crate::board::{Board, Doorbell};
 
 /// How long the vCPUs and the devices get to stop. A vCPU that writes to a console which nobody
 /// reads cannot, and nor can a disk on a file system that has stalled.
@@ -37,7 +37,7 @@ pub struct Pauser(Arc<Shared>);
 
 struct Shared {
     /// Whether there is a hold. The vCPUs poll this.
-    is_requested: AtomicBool,
+    is_requested: Arc<AtomicBool>,
     doorbells: Arc<[Doorbell]>,
     state: Mutex<State>,
     changed: Condvar,
@@ -55,10 +55,11 @@ struct State {
 }
 
 impl Pauser {
-    pub(super) fn new(doorbells: Arc<[Doorbell]>) -> Self {
+    pub fn new(board: &Board) -> Self {
+        let (doorbells, is_requested) = (board.doorbells.clone(), board.pause_request.clone());
         let state = State { parked: doorbells.iter().map(|_| None).collect(), ..State::default() };
         let (state, changed) = (Mutex::new(state), Condvar::new());
-        Self(Arc::new(Shared { is_requested: false.into(), doorbells, state, changed }))
+        Self(Arc::new(Shared { is_requested, doorbells, state, changed }))
     }
 
     /// Has every vCPU park at its next instruction boundary. This does not wait, so a vCPU's own
@@ -105,7 +106,7 @@ pub struct Hold(Pauser);
 
 impl Hold {
     /// Waits until nothing in the machine moves, and borrows it. There is one borrower at a time.
-    pub fn wait(&self) -> Result<Still, PauseError> {
+    pub fn wait(&self) -> Result<PausedMachine, PauseError> {
         let (hold, shared, deadline) = (self.0.hold(), &self.0.0, Instant::now() + PATIENCE);
         let is_ready = |state: &State| state.parked.iter().all(Option::is_some);
         let must_wait = |state: &mut State| !state.has_ended && !is_ready(state);
@@ -126,14 +127,14 @@ impl Hold {
             board.pci.pause();
             board.clock.now()
         });
-        let still = Still { hold, vcpus, stopped_at };
-        while still.board().pci.is_busy() {
+        let paused = PausedMachine { hold, vcpus, stopped_at };
+        while paused.board().pci.is_busy() {
             if Instant::now() >= deadline {
                 return Err(PauseError::DeviceStuck);
             }
             thread::sleep(DEVICE_POLL);
         }
-        Ok(still)
+        Ok(paused)
     }
 }
 
@@ -155,13 +156,13 @@ impl Drop for Hold {
 }
 
 /// A machine in which nothing runs, and nothing writes to RAM.
-pub struct Still {
+pub struct PausedMachine {
     hold: Hold,
     vcpus: Vec<Vcpu>,
     stopped_at: u64,
 }
 
-impl Still {
+impl PausedMachine {
     pub fn board(&self) -> &Board {
         self.vcpus[0].board()
     }
@@ -181,7 +182,7 @@ impl Still {
     }
 }
 
-impl Drop for Still {
+impl Drop for PausedMachine {
     fn drop(&mut self) {
         let shared = &self.hold.0.0;
         let mut state = lock(&shared.state);

@@ -21,7 +21,7 @@ struct Shared {
 }
 
 impl Stopper {
-    pub(super) fn new() -> io::Result<Self> {
+    pub fn new() -> io::Result<Self> {
         let event = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?;
         Ok(Self(Arc::new(Shared { is_stopped: false.into(), ending: Mutex::default(), event })))
     }
@@ -39,7 +39,7 @@ impl Stopper {
         self.0.is_stopped.load(Ordering::SeqCst)
     }
 
-    pub(super) fn take_ending(&self) -> Option<Ending> {
+    pub fn take_ending(&self) -> Option<Ending> {
         lock(&self.0.ending).take()
     }
 }

@@ -12,7 +12,7 @@ pub struct HaltWatch {
 }
 
 impl HaltWatch {
-    pub(super) fn new(cpus: u32) -> Self {
+    pub fn new(cpus: u32) -> Self {
         Self { is_dormant: (0..cpus).map(|_| false.into()).collect(), looks_in_a_row: 0.into() }
     }
 
@@ -21,7 +21,7 @@ impl HaltWatch {
     }
 
     /// Called now and then. As on hardware the machine stays on, but the user is told.
-    pub(super) fn look(&self) {
+    pub fn look(&self) {
         if !self.is_dormant.iter().all(|cpu| cpu.load(Ordering::Relaxed)) {
             self.looks_in_a_row.store(0, Ordering::Relaxed);
         } else if self.looks_in_a_row.fetch_add(1, Ordering::Relaxed) + 1 == LOOKS_BEFORE_WARNING {

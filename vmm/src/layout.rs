@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::config::MemorySize;
+use crate::spec::MemorySize;
 
 /// The word in the BIOS data area that tells firmware whether a reset is warm.
 pub const WARM_BOOT_FLAG: u64 = 0x472;

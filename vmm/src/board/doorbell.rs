@@ -27,18 +27,18 @@ impl Doorbell {
     }
 
     /// Has the executor give the vCPU back, if it is running.
-    pub(super) fn recall(&self) {
+    pub fn recall(&self) {
         self.is_recalled.store(true, Ordering::SeqCst);
         if let Some(kick) = self.kick.get() {
             kick();
         }
     }
 
-    pub(super) fn is_recalled(&self) -> bool {
+    pub fn is_recalled(&self) -> bool {
         self.is_recalled.load(Ordering::SeqCst)
     }
 
-    pub(super) fn answer_recall(&self) {
+    pub fn answer_recall(&self) {
         if self.is_recalled() {
             self.is_recalled.store(false, Ordering::SeqCst);
         }
@@ -50,12 +50,12 @@ impl Doorbell {
     }
 
     /// Whether the bell has rung since the last call.
-    pub(super) fn answer(&self) -> bool {
+    pub fn answer(&self) -> bool {
         self.is_rung.load(Ordering::SeqCst) && self.is_rung.swap(false, Ordering::SeqCst)
     }
 
     /// Sleeps until there is a ring to answer, for at most `limit`.
-    pub(super) fn wait(&self, limit: Duration) {
+    pub fn wait(&self, limit: Duration) {
         let mut is_asleep = lock(&self.is_asleep);
         *is_asleep = true;
         let is_silent = |_: &mut bool| !self.is_rung.load(Ordering::SeqCst);

@@ -1,25 +1,24 @@
 //! The API's routes that pause, resume and save the machine.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use sync::lock;
 
 use crate::api::{Request, Response, StatusCode};
-use crate::machine::{Hold, PauseError, Pauser, Snapshot};
+use crate::machine::{Blueprint, Machine, Snapshot};
+use crate::vcpu::{Hold, PauseError, Pauser};
 
-pub const PAUSE: &str = "/vm/pause";
-pub const RESUME: &str = "/vm/resume";
-pub const SNAPSHOT: &str = "/vm/snapshot";
-
-pub struct Control {
+pub struct VmRoutes {
     pauser: Pauser,
+    blueprint: Arc<Blueprint>,
     /// The pause that clients have asked for. A snapshot has one of its own.
     hold: Mutex<Option<Hold>>,
 }
 
-impl Control {
-    pub fn new(pauser: Pauser, is_paused: bool) -> Self {
-        Self { hold: Mutex::new(is_paused.then(|| pauser.hold())), pauser }
+impl VmRoutes {
+    pub fn new(machine: &Machine, is_paused: bool) -> Self {
+        let (pauser, blueprint) = (machine.pauser(), machine.blueprint());
+        Self { hold: Mutex::new(is_paused.then(|| pauser.hold())), pauser, blueprint }
     }
 
     pub fn pause(&self, _: &Request) -> Result<Response, Response> {
@@ -36,8 +35,8 @@ impl Control {
 
     /// The client gets the bytes and makes the file, so the VMM needs no right to make any.
     pub fn snapshot(&self, _: &Request) -> Result<Response, Response> {
-        let still = self.pauser.hold().wait().map_err(unavailable)?;
-        let snapshot = Snapshot::take(still).map_err(|error| {
+        let paused = self.pauser.hold().wait().map_err(unavailable)?;
+        let snapshot = Snapshot::take(&self.blueprint, paused).map_err(|error| {
             Response::text(StatusCode::CONFLICT, &format!("this VM cannot be saved: {error:#}"))
         })?;
         let size = snapshot.size();

@@ -1,11 +1,20 @@
 //! The devices that all vCPUs share, and the decoding of ports and addresses to them.
 
+mod clock;
+mod doorbell;
+mod halt_watch;
+mod stop;
+
+use std::num::NonZeroU32;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use devices::apic::ApicBus;
+use anyhow::{Context, Result};
+use cpuid::{CpuidTable, Live};
+use devices::apic::{ApicBus, CrystalRatio};
 use devices::fw_cfg::{self, FwCfg};
-use devices::ioapic::IoApic;
+use devices::ioapic::{EdgeLine, IoApic};
 use devices::pci::{self, PciBus};
 use devices::perfmon::Activity;
 use devices::rtc::{self, Rtc};
@@ -15,10 +24,16 @@ use devices::traffic::{Flow, Traffic};
 use devices::{GuestRam, guest_log};
 use sync::lock;
 
-use super::layout::{IO_APIC, PCI_ECAM};
-use super::{Blueprint, Clock, HaltWatch, Pauser, Stopper};
+pub use clock::{Calibration, Clock, host_tsc, ordered_host_tsc};
+pub use doorbell::Doorbell;
+pub use stop::Stopper;
+
+use self::halt_watch::HaltWatch;
+use crate::boot::PanicSignal;
 use crate::ending::Ending;
-use crate::vcpu::Doorbell;
+use crate::host::console::Spool;
+use crate::layout::{IO_APIC, PCI_ECAM, PCI_WINDOW};
+use crate::spec::MachineSpec;
 
 /// What an access that no device claims reads as.
 const OPEN_BUS: u8 = 0xFF;
@@ -27,27 +42,66 @@ const POST_CODE_PORT: u16 = 0x80;
 
 /// Everything in a machine but its cores.
 pub struct Board {
-    pub(super) blueprint: Blueprint,
     pub ram: GuestRam,
     pub clock: Clock,
     pub stopper: Stopper,
-    pub pauser: Pauser,
+    /// Whether the vCPUs should park. They poll this.
+    pub pause_request: Arc<AtomicBool>,
     pub doorbells: Arc<[Doorbell]>,
     pub halts: HaltWatch,
     pub activity: Arc<[Activity]>,
     pub traffic: Arc<Traffic>,
     pub apics: Arc<ApicBus>,
     pub ioapic: Arc<IoApic>,
-    pub(super) pci: PciBus,
-    pub(super) serial: Mutex<Serial>,
-    pub(super) rtc: Mutex<Rtc>,
-    pub(super) fw_cfg: Mutex<FwCfg>,
+    pub pci: PciBus,
+    pub serial: Mutex<Serial>,
+    pub rtc: Mutex<Rtc>,
+    pub fw_cfg: Mutex<FwCfg>,
+    panic_signal: PanicSignal,
 }
 
 impl Board {
+    /// A board as it is at power-on, with an empty PCI bus. Its serial port writes to `console`.
+    pub fn new(
+        spec: &MachineSpec,
+        cpuid: &CpuidTable,
+        panic_signal: PanicSignal,
+        ram: GuestRam,
+        clock: Clock,
+        console: Spool,
+    ) -> Result<Self> {
+        let doorbells: Arc<[Doorbell]> = (0..spec.cpus).map(|_| Doorbell::default()).collect();
+        let ring = doorbells.clone();
+        let apics = ApicBus::new(spec.cpus, crystal_ratio(cpuid)?, move |cpu| ring[cpu].ring());
+        let apics = Arc::new(apics);
+        let ioapic = Arc::new(IoApic::new(apics.clone()));
+        let serial_line = EdgeLine::new(ioapic.clone(), serial::IRQ);
+        Ok(Self {
+            ram,
+            clock,
+            stopper: Stopper::new().context("cannot create an eventfd")?,
+            pause_request: Arc::default(),
+            doorbells,
+            halts: HaltWatch::new(spec.cpus),
+            activity: (0..spec.cpus).map(|_| Activity::default()).collect(),
+            traffic: Arc::default(),
+            apics,
+            ioapic,
+            pci: PciBus::new(PCI_WINDOW),
+            serial: Mutex::new(Serial::new(Box::new(console), move || serial_line.pulse())),
+            rtc: Mutex::default(),
+            fw_cfg: Mutex::new(FwCfg::new(spec.memory.bytes(), spec.cpus.try_into()?)),
+            panic_signal,
+        })
+    }
+
     /// Whether the vCPUs should go on: the machine has neither stopped nor been asked to pause.
     pub fn is_running(&self) -> bool {
-        !self.stopper.is_stopped() && !self.pauser.is_requested()
+        !self.stopper.is_stopped() && !self.is_pausing()
+    }
+
+    pub fn is_pausing(&self) -> bool {
+        self.pause_request.load(Ordering::SeqCst)
     }
 
     pub fn read_port(&self, port: u16, data: &mut [u8]) {
@@ -129,12 +183,22 @@ impl Board {
     fn ending_for(&self, request: Request) -> Ending {
         match request {
             Request::PowerOff => Ending::PowerOff,
-            Request::Reset if self.blueprint.panic_signal.is_raised(&self.ram) => Ending::Panic,
+            Request::Reset if self.panic_signal.is_raised(&self.ram) => Ending::Panic,
             Request::Reset => Ending::Reset,
             Request::Panic => Ending::Panic,
             Request::Exit { status } => Ending::Status(status),
         }
     }
+}
+
+/// The APIC timer must run at the rate that the guest works out from CPUID.
+fn crystal_ratio(cpuid: &CpuidTable) -> Result<CrystalRatio> {
+    const TSC_LEAF: u32 = 0x15;
+    let leaf = cpuid.query(TSC_LEAF, 0, &Live::at_reset(0));
+    NonZeroU32::new(leaf.ebx)
+        .zip(NonZeroU32::new(leaf.eax))
+        .map(|(tsc_ticks, crystal_ticks)| CrystalRatio { tsc_ticks, crystal_ticks })
+        .context("CPUID leaf 0x15 does not give the rate of the APIC timer")
 }
 
 /// The reset control register lies inside CONFIG_ADDRESS, and takes the byte accesses.
