@@ -3,14 +3,15 @@
 //! That is this host if its KVM has hardware support. Otherwise it is the rig: QEMU emulates a
 //! processor with SVM, Debian's kernel loads `kvm_amd` on it, and `perfvisor` runs there.
 
-use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, ExitStatus};
 use std::time::Duration;
+
+use initramfs::Initramfs;
 
 use crate::{Kernel, Missing, Output, Scratch, Vm, host, perfvisor, tool};
 
@@ -124,26 +125,23 @@ pub fn recorded(folder: &Path, name: &str) -> Output {
     }
 }
 
-/// An initramfs: a cpio archive in the "newc" format.
-pub struct Archive {
-    file: BufWriter<File>,
-    paths: BTreeSet<PathBuf>,
-}
+/// An initramfs that takes files from the host.
+pub struct Archive(Initramfs<BufWriter<File>>);
 
 impl Archive {
     /// An empty archive at `path`.
     pub fn create(path: &Path) -> io::Result<Self> {
-        Ok(Self { file: BufWriter::new(File::create(path)?), paths: ["/".into()].into() })
+        Ok(Self(Initramfs::new(BufWriter::new(File::create(path)?))))
     }
 
     /// Adds a folder.
     pub fn folder(&mut self, path: &Path) -> io::Result<()> {
-        self.entry(path, 0o04_0755, &[])
+        self.0.folder(path)
     }
 
     /// Adds an executable file.
     pub fn file(&mut self, path: impl AsRef<Path>, bytes: &[u8]) -> io::Result<()> {
-        self.entry(path.as_ref(), 0o10_0755, bytes)
+        self.0.file(path, bytes)
     }
 
     /// The files directly in a host's folder, under the same paths.
@@ -167,26 +165,8 @@ impl Archive {
         Ok(())
     }
 
-    fn entry(&mut self, path: &Path, mode: usize, bytes: &[u8]) -> io::Result<()> {
-        if !self.paths.insert(path.to_owned()) {
-            return Ok(());
-        }
-        if let Some(parent) = path.parent().filter(|parent| parent.is_absolute()) {
-            self.folder(parent)?;
-        }
-        let name = [path.as_os_str().as_bytes(), b"\0"].concat();
-        let fields = [self.paths.len(), mode, 0, 0, 1, 0, bytes.len(), 0, 0, 0, 0, name.len(), 0];
-        let header = format!("070701{}", fields.map(|field| format!("{field:08x}")).concat());
-        for part in [&[header.as_bytes(), &name].concat(), bytes] {
-            self.file.write_all(part)?;
-            self.file.write_all(&[0; 3][..part.len().next_multiple_of(4) - part.len()])?;
-        }
-        Ok(())
-    }
-
     /// Ends the archive.
-    pub fn finish(mut self) -> io::Result<()> {
-        self.entry("TRAILER!!!".as_ref(), 0, &[])?;
-        self.file.flush()
+    pub fn finish(self) -> io::Result<()> {
+        self.0.finish().map(drop)
     }
 }

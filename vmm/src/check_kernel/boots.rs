@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, bail};
-use cpio::NewcBuilder;
+use initramfs::Initramfs;
 use tempfile::TempDir;
 
 use super::Options;
@@ -212,15 +212,9 @@ pub fn arguments(row: &Row, kernel: &Path, folder: &Path) -> Vec<OsString> {
 
 /// lbr-check as init, and the device through which it writes to the kernel's log.
 fn initramfs() -> io::Result<Vec<u8>> {
-    const MEMORY_DEVICES: u32 = 1;
-    const KMSG: u32 = 11;
-    let probe = guest_images::LBR_CHECK;
-    let mut init =
-        NewcBuilder::new("init").mode(libc::S_IFREG | 0o755).write(Vec::new(), probe.len() as u32);
-    init.write_all(probe)?;
-    let kmsg = NewcBuilder::new("kmsg")
-        .mode(libc::S_IFCHR | 0o600)
-        .rdev_major(MEMORY_DEVICES)
-        .rdev_minor(KMSG);
-    cpio::newc::trailer(kmsg.write(init.finish()?, 0).finish()?)
+    const KMSG: (u32, u32) = (1, 11);
+    let mut archive = Initramfs::new(Vec::new());
+    archive.file("/init", guest_images::LBR_CHECK)?;
+    archive.device("/kmsg", KMSG)?;
+    archive.finish()
 }

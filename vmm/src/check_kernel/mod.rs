@@ -119,8 +119,7 @@ fn judge<'a>(options: &'a Options, rows: &[Row]) -> Result<Report<'a>> {
     let first_timeout = options.timeout.unwrap_or(FIRST_TIMEOUT);
     let first = booter.boot_one(&control, first_timeout)?;
     // A kernel that dies of good LBRs alone does boot, and fails.
-    if !first.reached_probe && !booter.boot_one(&rows::without_lbr(), first_timeout)?.reached_probe
-    {
+    if !first.reached_init && !booter.boot_one(&rows::without_lbr(), first_timeout)?.reached_init {
         anyhow::bail!(
             "{name} does not boot: {}. It needs an initramfs, ELF programs, printk and a console on an \
              8250 serial port; --logs DIR keeps what it printed",

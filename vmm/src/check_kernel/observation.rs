@@ -54,7 +54,7 @@ pub enum Stacks {
 pub struct Observation {
     pub end: End,
     #[serde(skip)]
-    pub reached_probe: bool,
+    pub reached_init: bool,
     /// The number of XSAVES instructions that stored or tried to store the LBR state.
     pub xsaves: u64,
     /// The most bytes that one of them stored.
@@ -104,7 +104,7 @@ impl Observation {
             .flat_map(|mark| from(mark).take(3));
         Self {
             end,
-            reached_probe: said("started"),
+            reached_init: said("started"),
             xsaves: statistics.guest_xsaves,
             bytes_stored: statistics.largest_xsaves_bytes,
             branches: branches.stacks(),

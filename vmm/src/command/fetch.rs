@@ -3,7 +3,7 @@
 //! APT does the fetching, so the host's mirrors, proxies and signature checks all apply. It works on
 //! package lists of our own, since only root may update the system's.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
