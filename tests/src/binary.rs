@@ -23,7 +23,7 @@ pub fn perfvisor() -> &'static Path {
 fn build() -> PathBuf {
     let mut cargo = Command::new(env!("CARGO"));
     cargo.current_dir(workspace_root());
-    cargo.args(["build", "--quiet", "--package", "perfvisor"]);
+    cargo.args(["build", "--quiet", "--package", "perfvisor", "--features", "testing"]);
     cargo.arg("--message-format=json-render-diagnostics");
     if !cfg!(debug_assertions) {
         cargo.arg("--release");

@@ -2,7 +2,6 @@
 
 use std::env;
 use std::fs::File;
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use crate::workspace_root;
@@ -36,10 +35,7 @@ impl Missing {
     pub fn skip(&self) {
         let strict = env::var_os("PERFVISOR_TEST_STRICT").is_some();
         assert!(!(strict && self.installable), "{}", self.reason);
-        let thread = std::thread::current();
-        let test = thread.name().unwrap_or("test");
-        // Unlike `eprintln!`, this is not captured, so it shows although the test passes.
-        let _ = writeln!(io::stderr(), "SKIPPED {test}: {}", self.reason);
+        skip::because(&self.reason);
     }
 }
 

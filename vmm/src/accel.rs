@@ -1,77 +1,31 @@
-//! The seam between the machine and what executes its instructions, and the choice among those.
+//! Chooses how a machine's instructions are executed, and makes each vCPU's executors.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use cpuid::{CpuidTable, Features};
 use devices::GuestRam;
-use engine::{Cpu, Exit, RdpmcTrap};
+use engine::Cpu;
+use executor::NativePlatform;
+use handover::{EngineAlone, Handover, Mode, Runner, Settings};
+use kvm::{HostKvm, Kicker, KvmVcpu, Vm};
+use sandbox::Role;
 
-use crate::board::host_tsc;
 use crate::boot::Guest;
-use crate::handover::{Handover, Mode, NativeExecutor, Settings, StandIn};
-use crate::kvm::{Host, KvmVcpu, Vm};
 use crate::spec::{Accel, MachineSpec};
-use crate::stats::Stats;
-use crate::vcpu::VcpuPlatform;
-
-/// A native stretch lasts for at least this many times the cost of an exit.
-const EXITS_PER_STRETCH: u32 = 8;
-/// The cost of an exit that the stand-in goes by.
-const STAND_IN_ROUND_TRIP: Duration = Duration::from_micros(5);
+use crate::vcpu::{MakeRunner, VcpuPlatform};
 
 /// A way of executing a whole machine.
 pub enum Accelerator {
     /// The engine alone.
     Soft,
     Kvm {
-        host: Host,
+        host: HostKvm,
         vm: Arc<Vm>,
         mode: Mode,
     },
+    #[cfg(feature = "testing")]
     StandIn(Mode),
-}
-
-/// Called when the platform stops native execution, before the vCPU is taken from it. Only the
-/// general and system registers are up to date. The duration is what the exit cost. On `true` the
-/// reason to stop has been dealt with, and native execution goes on.
-pub type Glance<'a> = &'a mut dyn FnMut(&mut Cpu, &mut VcpuPlatform, Duration) -> bool;
-
-/// Executes one vCPU's instructions. HLT, INIT and SIPI are left to the machine.
-pub trait Executor {
-    /// Runs the guest until it halts, it cannot go on, or the platform says to stop. All of the
-    /// vCPU's state is then in `cpu`.
-    fn run(
-        &mut self,
-        cpu: &mut Cpu,
-        platform: &mut VcpuPlatform,
-        stats: &mut Stats,
-        glance: Glance,
-    ) -> Result<Exit>;
-
-    /// Runs a slice or more in the engine, of at most `budget` instructions in all.
-    fn step(
-        &mut self,
-        cpu: &mut Cpu,
-        platform: &mut VcpuPlatform,
-        budget: u64,
-        stats: &mut Stats,
-    ) -> Exit {
-        let (start, mut has_run) = (host_tsc(), false);
-        let exit = cpu.run_until(platform, budget, &mut |_| {
-            has_run = true;
-            true
-        });
-        stats.engine_ticks += host_tsc().saturating_sub(start);
-        if has_run { Exit::Budget } else { exit }
-    }
-
-    /// Brings all of the vCPU's state into `cpu` for a pause, in which it may be read, changed or
-    /// run by the engine. Hands over the trap that the executor has planted in guest RAM, if any.
-    fn rest(&mut self, _cpu: &mut Cpu) -> Result<Option<RdpmcTrap>> {
-        Ok(None)
-    }
 }
 
 /// Picks the accelerator for this machine and guest. Under `auto`, it also says which and why.
@@ -80,11 +34,14 @@ pub trait Executor {
 pub fn select(
     spec: &MachineSpec,
     guest: Guest,
-    suits: &dyn Fn(&Host) -> Result<()>,
+    suits: &dyn Fn(&HostKvm) -> Result<()>,
     ram: &GuestRam,
 ) -> Result<(Accelerator, Option<String>)> {
     let mode = spec.vpmu.mode;
-    let kvm = |host: Host| -> Result<_> {
+    if let Err(reason) = engine::Translation::check_host() {
+        log::info!("the engine only interprets, which is slow: {reason}");
+    }
+    let kvm = |host: HostKvm| -> Result<_> {
         suits(&host)?;
         Ok(Accelerator::Kvm { vm: Arc::new(Vm::new(&host.kvm, ram.clone())?), host, mode })
     };
@@ -102,10 +59,11 @@ pub fn select(
     }
     Ok(match spec.accel {
         Accel::Soft => (Accelerator::Soft, None),
+        #[cfg(feature = "testing")]
         Accel::StandIn => (Accelerator::StandIn(mode), None),
         Accel::Kvm => {
             let refusal = |error| anyhow!("--accel kvm cannot work: {error:#}; use --accel soft");
-            let host = Host::open().map_err(refusal)?;
+            let host = HostKvm::open().map_err(refusal)?;
             if let Some(weakness) = host.weakness() {
                 if guest == Guest::Linux {
                     bail!(
@@ -125,9 +83,9 @@ pub fn select(
     })
 }
 
-fn suitable_host(spec: &MachineSpec) -> Result<Host> {
+fn suitable_host(spec: &MachineSpec) -> Result<HostKvm> {
     ensure!(spec.threads.is_none(), "--threads asks for the engine");
-    let host = Host::open()?;
+    let host = HostKvm::open()?;
     host.weakness().map_or(Ok(host), |weakness| Err(anyhow!(weakness)))
 }
 
@@ -136,7 +94,7 @@ impl Accelerator {
     pub fn features(&self) -> Features {
         match self {
             Self::Kvm { host, .. } => host.features,
-            Self::Soft | Self::StandIn(_) => Features::host(),
+            _ => Features::host(),
         }
     }
 
@@ -144,7 +102,7 @@ impl Accelerator {
     pub fn arch_capabilities(&self) -> u64 {
         match self {
             Self::Kvm { host, .. } => host.arch_capabilities(),
-            Self::Soft | Self::StandIn(_) => engine_arch_capabilities(),
+            _ => engine_arch_capabilities(),
         }
     }
 
@@ -158,49 +116,45 @@ impl Accelerator {
         matches!(self, Self::Kvm { host, .. } if !host.findings.native_ring_0)
     }
 
-    /// Makes the executor for one vCPU, on the thread that will run it.
-    pub fn executor(
+    /// The role of a vCPU's thread.
+    pub fn role(&self) -> Role {
+        if self.runs_natively() { Role::KvmVcpu } else { Role::EngineVcpu }
+    }
+
+    /// What makes the executors of one vCPU.
+    pub fn runner_maker(self: &Arc<Self>) -> MakeRunner {
+        let accelerator = self.clone();
+        Box::new(move |cpu, cpuid, platform| accelerator.runner(cpu, cpuid, platform))
+    }
+
+    fn runner(
         &self,
         cpu: &mut Cpu,
         cpuid: &CpuidTable,
         platform: &VcpuPlatform,
-    ) -> Result<Box<dyn Executor>> {
-        let (native, mode, round_trip): (Box<dyn NativeExecutor>, _, _) = match self {
-            Self::Soft => return Ok(Box::new(EngineAlone)),
-            Self::StandIn(mode) => (Box::new(StandIn::new()), *mode, STAND_IN_ROUND_TRIP),
-            Self::Kvm { host, vm, mode } => {
-                let fd = vm.create_vcpu(platform.index() as u32, cpuid)?;
-                let vcpu = KvmVcpu::new(vm.clone(), fd, cpuid.supported_xcr0(), platform)?;
-                (Box::new(vcpu), *mode, host.findings.round_trip)
+    ) -> Result<Box<dyn Runner<VcpuPlatform>>> {
+        Ok(match self {
+            Self::Soft => Box::new(EngineAlone),
+            #[cfg(feature = "testing")]
+            Self::StandIn(mode) => {
+                let round_trip = std::time::Duration::from_micros(5);
+                let native = handover::StandIn::new(cpu.engine.twin());
+                let settings = Settings::new(*mode, platform.clock(), round_trip);
+                Box::new(Handover::new(Box::new(native), cpu, settings, round_trip))
             }
-        };
-        let ticks_per_second = 1000 * u64::from(platform.board().clock.host_khz());
-        let shortest = (round_trip * EXITS_PER_STRETCH).as_secs_f64();
-        let settings = Settings {
-            mode,
-            ticks_per_second,
-            shortest_stretch: (shortest * ticks_per_second as f64) as u64,
-            emulates_ring_0: self.lacks_hardware_support(),
-            misses_breakpoints: matches!(self, Self::Kvm { host, .. } if !host.findings.runs_watchpoints),
-        };
-        Ok(Box::new(Handover::new(native, cpu, settings, round_trip)))
-    }
-}
-
-struct EngineAlone;
-
-impl Executor for EngineAlone {
-    fn run(
-        &mut self,
-        cpu: &mut Cpu,
-        platform: &mut VcpuPlatform,
-        stats: &mut Stats,
-        _: Glance,
-    ) -> Result<Exit> {
-        let start = host_tsc();
-        let exit = cpu.run(platform, u64::MAX);
-        stats.engine_ticks += host_tsc().saturating_sub(start);
-        Ok(exit)
+            Self::Kvm { host, vm, mode } => {
+                let kicker = Arc::<Kicker>::default();
+                let native =
+                    KvmVcpu::new(vm.clone(), platform.index() as u32, cpuid, kicker.clone())?;
+                platform.doorbell().set_kick(move || kicker.kick());
+                let settings = Settings {
+                    emulates_ring_0: !host.findings.native_ring_0,
+                    misses_breakpoints: !host.findings.runs_watchpoints,
+                    ..Settings::new(*mode, platform.clock(), host.findings.round_trip)
+                };
+                Box::new(Handover::new(Box::new(native), cpu, settings, host.findings.round_trip))
+            }
+        })
     }
 }
 

@@ -16,16 +16,14 @@ mod config;
 mod cpuid_tool;
 mod ctl;
 mod diagnostics;
+mod doctor;
 mod ending;
 mod fleet;
 mod gdb;
-mod handover;
 mod host;
 mod instance;
-mod kvm;
 mod layout;
 mod lbr_report;
-mod lbr_switch;
 mod machine;
 mod manual;
 mod peripherals;
@@ -78,7 +76,7 @@ fn run(cli: Cli) -> Result<Ending> {
         Some(Tool::Cpuid(tool)) => tool.run(),
         Some(Tool::Ctl(options)) => options.run(),
         Some(Tool::Faults) => cpuid_tool::list_faults(),
-        Some(Tool::Doctor) => kvm::doctor::run(),
+        Some(Tool::Doctor) => doctor::run(),
         Some(Tool::FetchKernel { series }) => command::fetch::run(series.as_deref()),
         Some(Tool::GuestTools { folder }) => profilers::guest_tools::run(&folder),
         Some(Tool::Completions { shell }) => manual::completions(shell),

@@ -9,7 +9,7 @@ use clap::ValueEnum;
 use cpuid::{CpuModel, CpuidTable, MAX_VCPUS, ModelError, Override, ParsePmuModelError, PmuModel};
 use devices::virtio::net::Mac;
 
-use crate::handover::Mode;
+use handover::Mode;
 
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
@@ -124,6 +124,7 @@ pub enum Accel {
     /// Perfvisor's own engine, which needs nothing from the host
     Soft,
     /// For tests: as kvm, with the engine standing in for KVM
+    #[cfg(feature = "testing")]
     #[value(hide = true)]
     StandIn,
 }

@@ -1,119 +1,15 @@
-//! What the executors did in a run, for `--stats` and `--stats-json`.
+//! Reports what the executors did in a run, for `--stats` and `--stats-json`.
 
 use std::fmt;
 use std::fs::File;
 use std::io::{self, Write};
-use std::ops::AddAssign;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use executor::Exits;
+use handover::{Counts, Stats};
 use rustix::time::{ClockId, clock_gettime};
 use serde::Serialize;
-
-/// Defines a set of counters that add up over vCPUs. Each one's name is its key in the JSON.
-macro_rules! counters {
-    ($(#[$doc:meta])* $name:ident { $($(#[$field_doc:meta])* $field:ident: $label:literal,)* }) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, Default, Serialize)]
-        pub struct $name {
-            $($(#[$field_doc])* pub $field: u64,)*
-        }
-
-        impl $name {
-            fn rows(&self) -> impl Iterator<Item = (&'static str, u64)> {
-                self.entries().map(|(_, label, count)| (label, count))
-            }
-
-            /// Each counter's name, label and value.
-            pub fn entries(&self) -> impl Iterator<Item = (&'static str, &'static str, u64)> {
-                [$((stringify!($field), $label, self.$field)),*].into_iter()
-            }
-        }
-
-        impl AddAssign for $name {
-            fn add_assign(&mut self, other: Self) {
-                $(self.$field += other.$field;)*
-            }
-        }
-    };
-}
-
-counters! {
-    /// Why native execution stopped.
-    Exits {
-        port: "  port",
-        mmio: "  MMIO",
-        pmu_msr: "  PMU MSR",
-        other_msr: "  other MSR",
-        halt: "  HLT",
-        general_protection: "  #GP handler",
-        interrupt_window: "  interrupt window",
-        timer: "  timer",
-        kick: "  kick",
-        emulation_failure: "  emulation failure",
-        other: "  other",
-    }
-}
-
-counters! {
-    /// What the PMU and its LBR state went through.
-    Counts {
-        pmis: "PMIs",
-        bursts: "bursts",
-        /// Bursts whose PMI came before the stack was full.
-        short_stacks: "short stacks",
-        stray_rdpmcs: "stray RDPMCs",
-        guest_xsaves: "XSAVES by the guest",
-        guest_xrstors: "XRSTORS by the guest",
-        host_xsaves: "XSAVES by the host",
-        host_xrstors: "XRSTORS by the host",
-        vcpu_switches: "vCPU switches",
-        engine_instructions: "instructions in the engine",
-    }
-}
-
-impl Exits {
-    pub fn total(&self) -> u64 {
-        self.rows().map(|(_, count)| count).sum()
-    }
-}
-
-/// One vCPU's figures, or the sum of several.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Stats {
-    pub exits: Exits,
-    pub counts: Counts,
-    pub engine_ticks: u64,
-    pub native_ticks: u64,
-    /// Spent moving registers and LBR state.
-    pub switch_ticks: u64,
-    /// The most bytes of LBR state that one XSAVES of the guest stored.
-    pub largest_xsaves_bytes: usize,
-}
-
-impl Stats {
-    /// Brings one vCPU's figures up to what its core and PMU have counted themselves.
-    pub fn read_core(&mut self, cpu: &engine::Cpu) {
-        let (counts, pmu) = (&mut self.counts, cpu.pmu.statistics());
-        counts.pmis = pmu.pmis;
-        self.largest_xsaves_bytes = pmu.largest_save;
-        counts.guest_xsaves = pmu.xsaves;
-        counts.guest_xrstors = pmu.xrstors;
-        counts.stray_rdpmcs = cpu.handover.stray_rdpmcs;
-        counts.engine_instructions = cpu.instructions();
-    }
-}
-
-impl AddAssign for Stats {
-    fn add_assign(&mut self, other: Self) {
-        self.exits += other.exits;
-        self.counts += other.counts;
-        self.engine_ticks += other.engine_ticks;
-        self.native_ticks += other.native_ticks;
-        self.switch_ticks += other.switch_ticks;
-        self.largest_xsaves_bytes = self.largest_xsaves_bytes.max(other.largest_xsaves_bytes);
-    }
-}
 
 /// Where the user wants the figures.
 #[derive(Default)]

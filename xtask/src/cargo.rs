@@ -6,6 +6,9 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
+/// Selects every package, with what only tests need.
+pub const WORKSPACE: [&str; 3] = ["--workspace", "--features", "perfvisor/testing"];
+
 #[derive(Clone, Copy)]
 pub enum Profile {
     Dev,
@@ -51,7 +54,7 @@ pub fn build_perfvisor(profile: Profile) -> Result<PathBuf> {
     build.args(["build", "--bin", "perfvisor", "--message-format=json-render-diagnostics"]);
     match profile {
         // The features of the whole workspace, so that `cargo test` finds the dependencies built.
-        Profile::Dev => build.arg("--workspace"),
+        Profile::Dev => build.args(WORKSPACE),
         Profile::Release => build.arg("--release"),
     };
     let output = build.stderr(Stdio::inherit()).output().context("cannot start cargo")?;

@@ -13,7 +13,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 
-use crate::cargo::{Profile, build_perfvisor, cargo, checkout, run};
+use crate::cargo::{Profile, WORKSPACE, build_perfvisor, cargo, checkout, run};
 use crate::setup::Refresh;
 
 #[derive(Parser)]
@@ -78,7 +78,7 @@ fn perform(task: Task) -> Result<()> {
     match task {
         Task::Test { arguments } => {
             let mut test = prepare(Profile::Dev)?;
-            run(test.args(["test", "--workspace", "--no-fail-fast"]).args(arguments))
+            run(test.args(["test", "--no-fail-fast"]).args(WORKSPACE).args(arguments))
         }
         Task::Setup => prepare(Profile::Dev).map(drop),
         Task::Kernels => setup::fetch_kernels(&build_perfvisor(Profile::Dev)?, Refresh::Always),
@@ -121,7 +121,7 @@ fn perform(task: Task) -> Result<()> {
 
 /// Runs the tests of one file in `tests/tests` that are too long for CI.
 fn run_ignored(mut cargo: std::process::Command, file: &str, filter: &str) -> Result<()> {
-    cargo.args(["test", "--workspace", "--test", file, "--", "--ignored", "--nocapture"]);
+    cargo.arg("test").args(WORKSPACE).args(["--test", file, "--", "--ignored", "--nocapture"]);
     run(cargo.arg(filter))
 }
 

@@ -11,13 +11,13 @@ use crate::cpu::Core;
 use crate::decode::{Decoded, MAX_LENGTH};
 use crate::fault::Fault;
 use crate::system::interrupt::Event;
-use crate::{Cpu, Exception, Platform, Unsupported};
+use crate::{Engine, Exception, Platform, Unsupported, VcpuState};
 
 /// What a slice that ended without retiring its last instruction is charged to the budget, so
 /// that a guest which only faults, or only copies memory, still gives the vCPU back.
 const UNRETIRED_COST: u64 = 64;
 
-/// Why [`Cpu::run`] returned.
+/// Why [`Engine::run_until`] returned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
     /// The instruction budget is used up.
@@ -50,70 +50,62 @@ impl fmt::Display for InstructionBytes {
     }
 }
 
-impl Cpu {
-    /// Runs the guest for at most `budget` instructions.
-    pub fn run(&mut self, platform: &mut dyn Platform, budget: u64) -> Exit {
-        self.run_until(platform, budget, &mut |_| false)
-    }
-
-    /// As [`run`](Self::run), but stops once `done` holds.
+impl Engine {
+    /// Runs `vcpu` for at most `budget` instructions, or until `done` holds.
     ///
     /// `done` is asked after each slice, with the PMU up to date and before any event is
     /// delivered. Every ring change, IRET, HLT, MSR access and counter overflow ends a slice.
     pub fn run_until(
         &mut self,
+        vcpu: &mut VcpuState,
         platform: &mut dyn Platform,
-        budget: u64,
-        done: &mut dyn FnMut(&Cpu) -> bool,
+        mut budget: u64,
+        done: &mut dyn FnMut(&VcpuState, &Engine) -> bool,
     ) -> Exit {
         let mut code = self.code.take().unwrap_or_default();
         self.watcher.enter();
-        code.synchronize(self);
-        let exit = Core { cpu: self, platform }.run(&mut code, budget, done);
+        code.synchronize(self, &vcpu.state);
+        let exit = loop {
+            if budget == 0 {
+                break Exit::Budget;
+            }
+            if let Err(exit) = Core::new(self, vcpu, platform).advance(&mut code, &mut budget) {
+                break exit;
+            }
+            if done(vcpu, self) {
+                break Exit::Stopped;
+            }
+        };
         self.watcher.leave();
         self.code = Some(code);
         exit
+    }
+}
+
+impl Core<'_> {
+    /// Delivers what is due and runs one slice, which is taken out of `budget`.
+    fn advance(&mut self, code: &mut CodeCache, budget: &mut u64) -> Result<(), Exit> {
+        self.deliver_events()?;
+        code.synchronize(self.engine, self.state);
+        let before = self.tally.instructions;
+        let outcome = self.run_slice(code, *budget);
+        *budget -= self.tally.instructions - before;
+        outcome.or_else(|fault| {
+            *budget = budget.saturating_sub(UNRETIRED_COST);
+            self.raise(fault)
+        })
     }
 
     /// The instruction at RIP, or as many of its bytes as are mapped.
     fn instruction_bytes(&self) -> InstructionBytes {
         let address = self.state.linear_rip();
         let mut bytes = [0; MAX_LENGTH];
-        let mapped = self.peek(address, &mut bytes);
+        let mapped = self.ram.peek(self.state, address, &mut bytes);
         let options = iced_x86::DecoderOptions::NONE;
         let decoded =
             iced_x86::Decoder::new(self.state.bitness(), &bytes[..mapped], options).decode();
         let length = if decoded.is_invalid() { mapped } else { decoded.len() };
         InstructionBytes { address, bytes, length }
-    }
-}
-
-impl Core<'_> {
-    fn run(
-        &mut self,
-        code: &mut CodeCache,
-        mut budget: u64,
-        done: &mut dyn FnMut(&Cpu) -> bool,
-    ) -> Exit {
-        while budget > 0 {
-            if let Err(exit) = self.deliver_events() {
-                return exit;
-            }
-            code.synchronize(self.cpu);
-            let before = self.tally.instructions;
-            let outcome = self.run_slice(code, budget);
-            budget -= self.tally.instructions - before;
-            if let Err(fault) = outcome {
-                budget = budget.saturating_sub(UNRETIRED_COST);
-                if let Err(exit) = self.raise(fault) {
-                    return exit;
-                }
-            }
-            if done(self.cpu) {
-                return Exit::Stopped;
-            }
-        }
-        Exit::Budget
     }
 
     /// Delivers what is due at this instruction boundary, in the architecture's order.
@@ -128,7 +120,7 @@ impl Core<'_> {
         if pending.stop {
             return Err(Exit::Stopped);
         }
-        if self.stops.holds_interrupts(&self.state) {
+        if self.stops.holds_interrupts(self.state) {
             return Ok(());
         }
         let nmi = pending.nmi && !self.state.nmi_blocked;
@@ -156,10 +148,10 @@ impl Core<'_> {
     /// Turns a fault into the exception that the guest gets next.
     fn raise(&mut self, fault: Fault) -> Result<(), Exit> {
         match fault {
-            Fault::Exception(exception) => self.pending_exception = Some(exception),
+            Fault::Exception(exception) => *self.pending_exception = Some(exception),
             Fault::Unfinished => {}
             Fault::UnknownInstruction => {
-                self.pending_exception =
+                *self.pending_exception =
                     Some(Exception { vector: Exception::UD, error_code: None });
                 return Err(Exit::UnknownInstruction(self.instruction_bytes()));
             }

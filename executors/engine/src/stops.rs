@@ -9,7 +9,7 @@ use crate::cpu::Core;
 use crate::decode::MAX_LENGTH;
 use crate::interpret::Outcome;
 use crate::memory::Access;
-use crate::{Cpu, CpuState};
+use crate::{Cpu, CpuState, Engine};
 
 /// A range of linear addresses, an access to which stops the vCPU after the instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,20 +90,22 @@ impl Cpu {
     pub fn set_stops(&mut self, breakpoints: &[u64], watchpoints: &[Watchpoint], step: bool) {
         let mut breakpoints = breakpoints.to_vec();
         breakpoints.sort_unstable();
-        self.stops = Stops {
+        self.engine.stops = Stops {
             is_armed: step || !breakpoints.is_empty() || !watchpoints.is_empty(),
             breakpoints,
             watchpoints: watchpoints.to_vec(),
-            step_from: step.then(|| self.progress()),
+            step_from: step.then(|| self.engine.progress(&self.state)),
             hit: None,
         };
         if !watchpoints.is_empty() {
-            self.flush_tlb();
+            self.engine.flush_tlb();
         }
     }
+}
 
-    fn progress(&self) -> (u64, u64) {
-        (self.tally.instructions, self.state.linear_rip())
+impl Engine {
+    fn progress(&self, state: &CpuState) -> (u64, u64) {
+        (self.tally.instructions, state.linear_rip())
     }
 
     /// Notes an access that has missed the TLB.
@@ -117,15 +119,15 @@ impl Cpu {
             self.end_slice();
         }
     }
-
-    fn check_step(&mut self) {
-        if self.stops.step_from.is_some_and(|from| from != self.progress()) {
-            self.stops.hit.get_or_insert(Hit::Step);
-        }
-    }
 }
 
 impl Core<'_> {
+    fn check_step(&mut self) {
+        if self.stops.step_from.is_some_and(|from| from != self.progress(self.state)) {
+            self.stops.hit.get_or_insert(Hit::Step);
+        }
+    }
+
     /// Runs a slice, or as much of it as comes before a stop.
     #[cold]
     pub(crate) fn run_to_stop(&mut self, blocks: &mut Blocks) -> Outcome {

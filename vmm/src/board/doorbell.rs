@@ -10,7 +10,7 @@ use sync::lock;
 #[derive(Default)]
 pub struct Doorbell {
     is_rung: AtomicBool,
-    is_recalled: AtomicBool,
+    is_exit_requested: AtomicBool,
     is_asleep: Mutex<bool>,
     wake_up: Condvar,
     kick: OnceLock<Box<dyn Fn() + Send + Sync>>,
@@ -27,20 +27,20 @@ impl Doorbell {
     }
 
     /// Has the executor give the vCPU back, if it is running.
-    pub fn recall(&self) {
-        self.is_recalled.store(true, Ordering::SeqCst);
+    pub fn request_exit(&self) {
+        self.is_exit_requested.store(true, Ordering::SeqCst);
         if let Some(kick) = self.kick.get() {
             kick();
         }
     }
 
-    pub fn is_recalled(&self) -> bool {
-        self.is_recalled.load(Ordering::SeqCst)
+    pub fn is_exit_requested(&self) -> bool {
+        self.is_exit_requested.load(Ordering::SeqCst)
     }
 
-    pub fn answer_recall(&self) {
-        if self.is_recalled() {
-            self.is_recalled.store(false, Ordering::SeqCst);
+    pub fn answer_exit_request(&self) {
+        if self.is_exit_requested() {
+            self.is_exit_requested.store(false, Ordering::SeqCst);
         }
     }
 

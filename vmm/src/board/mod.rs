@@ -1,6 +1,5 @@
 //! The devices that all vCPUs share, and the decoding of ports and addresses to them.
 
-mod clock;
 mod doorbell;
 mod halt_watch;
 mod stop;
@@ -22,9 +21,9 @@ use devices::serial::{self, Serial};
 use devices::system_control::{self, RESET_CONTROL_PORT, Request};
 use devices::traffic::{Flow, Traffic};
 use devices::{GuestRam, guest_log};
+use executor::Clock;
 use sync::lock;
 
-pub use clock::{Calibration, Clock, host_tsc, ordered_host_tsc};
 pub use doorbell::Doorbell;
 pub use stop::Stopper;
 

@@ -6,10 +6,10 @@ use std::fmt::{self, Write};
 use anyhow::Result;
 use clap::Args;
 use cpuid::{CpuidTable, Features, Live, Registers};
+use executor::Calibration;
 
 use super::check::joined;
 use super::flags::{self, Flags};
-use crate::board::Calibration;
 use crate::config::CpuidOptions;
 use crate::ending::Ending;
 use crate::spec::{self, PmuConfig};

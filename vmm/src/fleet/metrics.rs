@@ -6,13 +6,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use engine::Cpu;
+use handover::Stats;
 use profile::{Label, Profiler};
 use rustix::time::{ClockId, clock_gettime};
 use sync::lock;
 
 use crate::machine::Machine;
-use crate::stats::Stats;
-use crate::vcpu::{Probe, Recaller, Tick};
+use crate::vcpu::{ExitRequester, Observer, Tick};
 
 /// How long a scrape waits for running vCPUs to bring their figures up to date.
 const PATIENCE: Duration = Duration::from_millis(200);
@@ -28,7 +28,7 @@ struct Published {
 
 struct Publisher(Arc<Mutex<Published>>);
 
-impl Probe for Publisher {
+impl Observer for Publisher {
     fn interval(&mut self) -> Option<Duration> {
         lock(&self.0).is_running = true;
         None
@@ -46,7 +46,7 @@ impl Probe for Publisher {
 
 pub struct Metrics {
     vcpus: Vec<Arc<Mutex<Published>>>,
-    recaller: Recaller,
+    requester: ExitRequester,
     ticks_per_second: f64,
     profiler: Profiler,
     labels: Vec<Label>,
@@ -55,17 +55,17 @@ pub struct Metrics {
 impl Metrics {
     pub fn attach(machine: &mut Machine, profiler: Profiler, labels: Vec<Label>) -> Self {
         let mut vcpus = Vec::new();
-        machine.add_probe(|index| {
+        machine.add_observer(|index| {
             vcpus.push(Arc::default());
             Publisher(Arc::clone(&vcpus[index]))
         });
         let ticks_per_second = 1e3 * f64::from(machine.clock().host_khz());
-        Self { vcpus, recaller: machine.recaller(), ticks_per_second, profiler, labels }
+        Self { vcpus, requester: machine.exit_requester(), ticks_per_second, profiler, labels }
     }
 
     fn current_stats(&self) -> Stats {
         let before: Vec<_> = self.vcpus.iter().map(|vcpu| lock(vcpu).updates).collect();
-        self.recaller.recall_all();
+        self.requester.request_all();
         let (deadline, mut total) = (Instant::now() + PATIENCE, Stats::default());
         for (vcpu, updates) in self.vcpus.iter().zip(before) {
             let is_stale = |now: Published| now.is_running && now.updates == updates;

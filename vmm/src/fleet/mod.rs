@@ -18,7 +18,7 @@ use self::files::{Destination, ProfileFiles};
 use self::metrics::Metrics;
 pub use self::options::FleetOptions;
 use self::routes::Routes;
-use self::sampling::{Ram, SamplerProbe};
+use self::sampling::{Ram, SamplerObserver};
 use self::vm_routes::VmRoutes;
 use crate::api::{Listener, Server};
 use crate::boot::{Guest, Kernel};
@@ -53,11 +53,11 @@ impl Fleet {
             budget: options.profile_budget.map(|percent| percent / 100.0),
             labels: options.label.clone(),
         };
-        let (memory, recaller) = (Arc::new(Ram(machine.ram())), machine.recaller());
+        let (memory, requester) = (Arc::new(Ram(machine.ram())), machine.exit_requester());
         let profiler =
-            Profiler::start(memory, symbols.clone(), settings, move || recaller.recall_all())
+            Profiler::start(memory, symbols.clone(), settings, move || requester.request_all())
                 .context("cannot start the profiler's threads")?;
-        machine.add_probe(|index| SamplerProbe(profiler.sampler(index as u32)));
+        machine.add_observer(|index| SamplerObserver(profiler.sampler(index as u32)));
 
         let files = ProfileFiles::start(destinations, &profiler)?;
         let mut fleet = Self { symbols, files, api: None, discovery: None };

@@ -10,7 +10,7 @@ use engine::bits::{cr0, seg};
 use profile::{Memory, Paging, Registers, Sampler};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
-use crate::vcpu::{Probe, Tick};
+use crate::vcpu::{Observer, Tick};
 
 pub struct Ram(pub GuestRam);
 
@@ -26,9 +26,9 @@ impl Memory for Ram {
     }
 }
 
-pub struct SamplerProbe(pub Sampler);
+pub struct SamplerObserver(pub Sampler);
 
-impl Probe for SamplerProbe {
+impl Observer for SamplerObserver {
     fn interval(&mut self) -> Option<Duration> {
         self.0.interval()
     }
@@ -38,7 +38,7 @@ impl Probe for SamplerProbe {
     }
 
     fn branches(&mut self, cpu: &Cpu, took: Duration) {
-        self.0.branches(&registers(cpu), cpu.tap.branches(), took);
+        self.0.branches(&registers(cpu), cpu.engine.tap.branches(), took);
     }
 }
 

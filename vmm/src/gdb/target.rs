@@ -144,7 +144,7 @@ impl Orders {
             return Some(Stop::SignalWithThread { tid, signal: Signal::SIGSEGV });
         }
         let rip = vcpu.cpu().state.linear_rip();
-        Some(match vcpu.cpu().stops.hit()? {
+        Some(match vcpu.cpu().engine.stops.hit()? {
             Hit::Breakpoint if self.hardware_breakpoints.contains(&rip) => Stop::HwBreak(tid),
             Hit::Breakpoint => Stop::SwBreak(tid),
             Hit::Step => Stop::SignalWithThread { tid, signal: Signal::SIGTRAP },
@@ -261,7 +261,7 @@ impl MultiThreadResume for Guest {
                 let runs = steps || !orders.is_locked || orders.continuing.contains(&index);
                 vcpu.debug(Some(on_stop.clone()), !runs);
                 // An access happens only once, so one that has not been reported is kept.
-                match vcpu.cpu().stops.hit() {
+                match vcpu.cpu().engine.stops.hit() {
                     Some(Hit::Watchpoint(watchpoint))
                         if index != self.current
                             && (!runs || orders.watchpoints.contains(&watchpoint)) =>

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use cpuid::CpuModel;
 use devices::GuestRam;
+use executor::{Calibration, Clock};
 use vm_memory::GuestAddress;
 
 use super::{Blueprint, Machine, Start};
 use crate::accel::{self, Accelerator};
-use crate::board::{Board, Calibration, Clock};
+use crate::board::Board;
 use crate::boot::{self, Boot, Guest};
 use crate::host::console::Spool;
 use crate::layout;
@@ -85,7 +86,7 @@ impl Machine {
             spool,
             timeout: None,
             signal_handler: None,
-            probes: (0..cpus).map(|_| Vec::new()).collect(),
+            observers: (0..cpus).map(|_| Vec::new()).collect(),
         })
     }
 }

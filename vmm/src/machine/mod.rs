@@ -19,6 +19,7 @@ use devices::perfmon::Activity;
 use devices::traffic::{CountingSink, Traffic};
 use devices::{GuestRam, MsiSink};
 use engine::CpuState;
+use executor::Clock;
 
 pub use blueprint::Blueprint;
 pub use run::Console;
@@ -26,12 +27,12 @@ pub use save::Snapshot;
 
 use self::event_loop::SignalHandler;
 use crate::accel::Accelerator;
-use crate::board::{Board, Clock, Stopper};
+use crate::board::{Board, Stopper};
 use crate::boot::Guest;
 use crate::host::console::Spool;
 use crate::spec::MachineSpec;
 use crate::stats::StatsOutput;
-use crate::vcpu::{Pauser, Probe, Recaller, Restored};
+use crate::vcpu::{ExitRequester, Observer, Pauser, Restored};
 
 /// A machine with its guest loaded. Devices can be added until it runs.
 pub struct Machine {
@@ -46,8 +47,8 @@ pub struct Machine {
     spool: Spool,
     timeout: Option<Duration>,
     signal_handler: Option<SignalHandler>,
-    /// Each vCPU's probes.
-    probes: Vec<Vec<Box<dyn Probe>>>,
+    /// Each vCPU's observers.
+    observers: Vec<Vec<Box<dyn Observer>>>,
 }
 
 /// How the vCPUs begin.
@@ -119,16 +120,16 @@ impl Machine {
         Ok(self.board.pci.add(device)?)
     }
 
-    /// Gives each vCPU the probe that `make` returns for its number.
-    pub fn add_probe<P: Probe + 'static>(&mut self, mut make: impl FnMut(usize) -> P) {
-        for (index, probes) in self.probes.iter_mut().enumerate() {
-            probes.push(Box::new(make(index)));
+    /// Gives each vCPU the observer that `make` returns for its number.
+    pub fn add_observer<P: Observer + 'static>(&mut self, mut make: impl FnMut(usize) -> P) {
+        for (index, observers) in self.observers.iter_mut().enumerate() {
+            observers.push(Box::new(make(index)));
         }
     }
 
-    /// A handle with which any thread can have a running vCPU attend to its probes.
-    pub fn recaller(&self) -> Recaller {
-        Recaller(self.board.doorbells.clone())
+    /// A handle with which any thread can have a running vCPU attend to its observers.
+    pub fn exit_requester(&self) -> ExitRequester {
+        ExitRequester(self.board.doorbells.clone())
     }
 
     /// Ends the run if it lasts longer than `timeout`.

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use devices::GuestRam;
 use devices::ioapic::EdgeLine;
 use devices::serial::{self, Serial};
+use executor::Calibration;
 use snapshot::{Reader, Sections};
 use sync::lock;
 use vm_memory::{Bytes, GuestAddress};
@@ -14,7 +15,6 @@ use super::build::{Resources, allocate_ram};
 use super::save::ClockState;
 use super::{Blueprint, Machine, Start};
 use crate::accel;
-use crate::board::Calibration;
 use crate::spec::MachineSpec;
 use crate::vcpu::{Msrs, Restored};
 
@@ -79,7 +79,7 @@ impl Resources {
         blueprint
             .require_features("this host", cpuid::Features::host())
             .map_err(|error| anyhow!("{error}; restore it on a host like the one that saved it"))?;
-        let suits = |kvm: &crate::kvm::Host| {
+        let suits = |kvm: &kvm::HostKvm| {
             ensure!(
                 !clock.is_scaled(),
                 "the guest's TSC runs at {} kHz and this host's at {}, and only the engine scales it",

@@ -17,7 +17,7 @@ use super::{Blueprint, Machine, Start};
 use crate::board::{Board, Doorbell, Stopper};
 use crate::ending::Ending;
 use crate::host::console::Spool;
-use crate::vcpu::{Msrs, Probes, Vcpu, VcpuPlatform, spawn_pool};
+use crate::vcpu::{Msrs, Observers, Vcpu, VcpuPlatform, spawn_pool};
 
 /// The host's end of the serial port.
 pub struct Console {
@@ -46,7 +46,9 @@ impl Machine {
             Some(size) => spawn_pool(vcpus, size, pauser.clone()),
             None => vcpus
                 .into_iter()
-                .map(|vcpu| vcpu.spawn(accelerator.clone(), pauser.clone()))
+                .map(|vcpu| {
+                    vcpu.spawn(accelerator.role(), accelerator.runner_maker(), pauser.clone())
+                })
                 .collect(),
         };
         for thread in spawned {
@@ -96,15 +98,22 @@ impl Machine {
         });
 
         let Blueprint { pmu, cpuid, arch_capabilities, .. } = &*self.blueprint;
+        let shared = engine::Shared::new(ram);
         let msrs = Msrs::new(pmu, *arch_capabilities);
         let mut entry = match &self.start {
             Start::Boot(entry) => Some(CpuState::clone(entry)),
             Start::Resume { .. } => None,
         };
-        let vcpus = self.probes.into_iter().enumerate().map(|(index, probes)| {
-            let cpu = Cpu::new(ram.clone(), cpuid.clone(), Vpmu::new(pmu), index as u32);
+        let vcpus = self.observers.into_iter().enumerate().map(|(index, observers)| {
+            let cpu = Cpu::new(&shared, cpuid.clone(), Vpmu::new(pmu), index as u32);
             let platform = VcpuPlatform::new(board.clone(), index, msrs.clone());
-            Vcpu::new(cpu, cpuid.clone(), platform, entry.take(), Probes::new(probes.into_iter()))
+            Vcpu::new(
+                cpu,
+                cpuid.clone(),
+                platform,
+                entry.take(),
+                Observers::new(observers.into_iter()),
+            )
         });
         let mut vcpus: Vec<_> = vcpus.collect();
         if let Start::Resume { tsc, vcpus: saved } = self.start {

@@ -6,21 +6,21 @@ use std::time::Duration;
 use anyhow::Result;
 use devices::perfmon::{Activity, Perfmon, Policy, Total};
 use engine::Cpu;
+use executor::Clock;
+use handover::Stats;
 
 use super::options::{DeviceConfig, Kind};
-use crate::board::Clock;
 use crate::machine::Machine;
-use crate::stats::Stats;
-use crate::vcpu::{Probe, Tick};
+use crate::vcpu::{Observer, Tick};
 
 pub const KIND: Kind = Kind { name: "perfmon", permissions: &["attributes"], plug_in };
 
 fn plug_in(machine: &mut Machine, config: &DeviceConfig) -> Result<()> {
     let policy = Policy { allows_attributes: config.allows("attributes") };
-    let (vcpus, clock, recaller) = (machine.activity(), machine.clock(), machine.recaller());
-    machine.add_probe(|index| Publisher { vcpus: vcpus.clone(), index, clock });
+    let (vcpus, clock, requester) = (machine.activity(), machine.clock(), machine.exit_requester());
+    machine.add_observer(|index| Publisher { vcpus: vcpus.clone(), index, clock });
     super::add_function(machine, 1, |bus| {
-        Perfmon::new(policy, vcpus, bus.traffic, move |vcpu| recaller.recall(vcpu))
+        Perfmon::new(policy, vcpus, bus.traffic, move |vcpu| requester.request_exit(vcpu))
     })
 }
 
@@ -31,7 +31,7 @@ struct Publisher {
     clock: Clock,
 }
 
-impl Probe for Publisher {
+impl Observer for Publisher {
     fn interval(&mut self) -> Option<Duration> {
         None
     }
@@ -49,9 +49,9 @@ impl Probe for Publisher {
             (Total::RunTime, nanoseconds(run_ticks)),
             (Total::EngineTime, nanoseconds(stats.engine_ticks)),
             (Total::Instructions, cpu.instructions()),
-            (Total::Branches, cpu.branches()),
+            (Total::Branches, cpu.engine.branches()),
             (Total::KvmExits, stats.exits.total()),
-            (Total::Halts, cpu.handover.halts + stats.exits.halt),
+            (Total::Halts, cpu.engine.totals.halts + stats.exits.halt),
         ] {
             self.vcpus[self.index].publish(total, value);
         }

@@ -7,11 +7,11 @@ use anyhow::Result;
 use devices::sampler::{Policy, Producer, Sampler};
 use engine::Cpu;
 use engine::bits::{cr0, rflags, seg};
+use executor::Clock;
 
 use super::options::{DeviceConfig, Kind};
-use crate::board::Clock;
 use crate::machine::Machine;
-use crate::vcpu::{Probe, Tick};
+use crate::vcpu::{Observer, Tick};
 
 pub const KIND: Kind = Kind { name: "sampler", permissions: &["basic", "diagnostic"], plug_in };
 
@@ -20,14 +20,15 @@ fn plug_in(machine: &mut Machine, config: &DeviceConfig) -> Result<()> {
         allows_basic: config.allows("basic"),
         allows_diagnostic: config.allows("diagnostic"),
     };
-    let (clock, recaller) = (machine.clock(), machine.recaller());
+    let (clock, requester) = (machine.clock(), machine.exit_requester());
     let (vcpus, mut producers) = (machine.activity().len().try_into()?, Vec::new());
     super::add_function(machine, vcpus, |bus| {
-        let sampler = Sampler::new(bus, policy, clock.khz(), move |vcpu| recaller.recall(vcpu));
+        let sampler =
+            Sampler::new(bus, policy, clock.khz(), move |vcpu| requester.request_exit(vcpu));
         producers = sampler.producers();
         sampler
     })?;
-    machine.add_probe(|index| Feeder { producer: producers[index].clone(), clock });
+    machine.add_observer(|index| Feeder { producer: producers[index].clone(), clock });
     Ok(())
 }
 
@@ -36,7 +37,7 @@ struct Feeder {
     clock: Clock,
 }
 
-impl Probe for Feeder {
+impl Observer for Feeder {
     fn interval(&mut self) -> Option<Duration> {
         self.producer.interval()
     }

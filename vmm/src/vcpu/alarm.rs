@@ -2,9 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use executor::Clock;
 use rustix::time::{ClockId, clock_gettime};
-
-use crate::board::Clock;
 
 /// An executor that is running notices a deadline within this time.
 pub const PROMPT: Duration = Duration::from_micros(200);
@@ -108,7 +107,7 @@ pub fn thread_time() -> Duration {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::board::Calibration;
+    use executor::Calibration;
 
     #[test]
     fn a_wait_allows_for_the_share_of_the_cpu_that_was_lately_lost() {

@@ -51,7 +51,7 @@ impl Vcpu {
     pub(super) fn tell_debugger(&mut self, outcome: Result<()>) -> Result<()> {
         let Some(on_stop) = &self.debugging.on_stop else { return outcome };
         self.debugging.failure = outcome.err();
-        if self.debugging.failure.is_some() || self.cpu.stops.hit().is_some() {
+        if self.debugging.failure.is_some() || self.cpu.engine.stops.hit().is_some() {
             on_stop();
         }
         Ok(())

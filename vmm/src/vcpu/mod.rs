@@ -3,10 +3,10 @@
 mod alarm;
 mod debug;
 pub mod msr;
+mod observer;
 mod pause;
 mod platform;
 mod pool;
-mod probe;
 mod rest;
 mod saved;
 
@@ -20,22 +20,27 @@ use cpuid::CpuidTable;
 use devices::guest_log;
 use engine::bits::{gpr, rflags};
 use engine::{Cpu, CpuState, Exit, Platform, RdpmcTrap};
+use handover::{Runner, Stats};
 use sandbox::Role;
 
 pub use debug::OnStop;
 pub use msr::Msrs;
+pub use observer::{ExitRequester, Observer, Observers, Tick};
 pub use pause::{Hold, PauseError, PausedMachine, Pauser};
 pub use platform::VcpuPlatform;
 pub use pool::spawn_pool;
-pub use probe::{Probe, Probes, Recaller, Tick};
 pub use saved::Restored;
 
-use crate::accel::{Accelerator, Executor};
 use crate::ending::Ending;
-use crate::stats::Stats;
 
 /// How late the host may wake a halted vCPU. Its default of 50 µs would show in the guest's timers.
 const TIMER_SLACK_NANOSECONDS: u64 = 1000;
+
+/// Makes one vCPU's executors, on the thread that will run it.
+pub type MakeRunner = Box<
+    dyn FnOnce(&mut Cpu, &CpuidTable, &VcpuPlatform) -> Result<Box<dyn Runner<VcpuPlatform>>>
+        + Send,
+>;
 
 /// One core and its view of the machine.
 pub struct Vcpu {
@@ -43,7 +48,7 @@ pub struct Vcpu {
     cpuid: Arc<CpuidTable>,
     platform: VcpuPlatform,
     awaits_startup: bool,
-    probes: Probes,
+    observers: Observers,
     stats: Stats,
     /// The executor's trap at the last pause, and the guest's time at which to let it go.
     rdpmc_trap: Option<RdpmcTrap>,
@@ -58,19 +63,19 @@ impl Vcpu {
         cpuid: Arc<CpuidTable>,
         platform: VcpuPlatform,
         entry: Option<CpuState>,
-        probes: Probes,
+        observers: Observers,
     ) -> Self {
         let awaits_startup = entry.is_none();
         if let Some(entry) = entry {
             cpu.state = entry;
-            cpu.flush_tlb();
+            cpu.engine.flush_tlb();
         }
         Self {
             cpu,
             cpuid,
             platform,
             awaits_startup,
-            probes,
+            observers,
             stats: Stats::default(),
             rdpmc_trap: None,
             trap_until: 0,
@@ -78,17 +83,18 @@ impl Vcpu {
         }
     }
 
-    /// Runs the vCPU on a thread of its own until the machine stops.
+    /// Runs the vCPU on a thread of its own until the machine stops. That thread has `role`, and
+    /// makes the vCPU's executors with `make_runner`.
     pub fn spawn(
         mut self,
-        accelerator: Arc<Accelerator>,
+        role: Role,
+        make_runner: MakeRunner,
         pauser: Pauser,
     ) -> Result<JoinHandle<Stats>> {
-        let role = if accelerator.runs_natively() { Role::KvmVcpu } else { Role::EngineVcpu };
         spawn_thread(role, format!("vcpu{}", self.platform.index()), move || {
             let stopper = self.board().stopper.clone();
             let fail = |error| stopper.stop(Ending::Failure(error));
-            let executor = accelerator.executor(&mut self.cpu, &self.cpuid, &self.platform);
+            let executor = make_runner(&mut self.cpu, &self.cpuid, &self.platform);
             if let Ok(mut executor) = executor.map_err(fail) {
                 while self.run(executor.as_mut()).map_err(fail).is_ok() && !stopper.is_stopped() {
                     self = Self::park(&pauser, vec![self]).pop().expect("it comes back");
@@ -100,7 +106,7 @@ impl Vcpu {
     }
 
     /// Runs the guest until the machine stops or pauses, and brings the vCPU to rest.
-    fn run(&mut self, executor: &mut dyn Executor) -> Result<()> {
+    fn run(&mut self, executor: &mut dyn Runner<VcpuPlatform>) -> Result<()> {
         while self.board().is_running() {
             if self.has_work() {
                 self.run_once(executor)?;
@@ -116,10 +122,11 @@ impl Vcpu {
     }
 
     /// Runs the guest until the executor gives the vCPU back.
-    fn run_once(&mut self, executor: &mut dyn Executor) -> Result<()> {
+    fn run_once(&mut self, executor: &mut dyn Runner<VcpuPlatform>) -> Result<()> {
         self.check_failure()?;
         self.drop_old_trap();
-        let exit = self.probes.run(executor, &mut self.cpu, &mut self.platform, &mut self.stats)?;
+        let exit =
+            self.observers.run(executor, &mut self.cpu, &mut self.platform, &mut self.stats)?;
         let outcome = self.handle_exit(exit);
         self.tell_debugger(outcome)
     }
@@ -162,6 +169,7 @@ impl Vcpu {
         }
         if init {
             self.cpu.init();
+            self.cpu.engine.flush_tlb();
             self.awaits_startup = true;
         }
         if let Some(page) = startup {

@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 use devices::apic::{Broadcast, InvalidAccess, LocalApic};
 use devices::guest_log;
 use devices::perfmon::{Activity, Total};
-use engine::{Pending, Platform};
+use executor::{Clock, NativePlatform, Pending, Platform, ordered_host_tsc};
 use vpmu::GeneralProtection;
 
 use super::Msrs;
 use super::alarm::Alarm;
-use crate::board::{Board, Doorbell, ordered_host_tsc};
+use crate::board::{Board, Doorbell};
 
 const IA32_TIME_STAMP_COUNTER: u32 = 0x10;
 const IA32_APIC_BASE: u32 = 0x1B;
@@ -28,7 +28,7 @@ pub struct VcpuPlatform {
     /// What the APIC had pending when it was last locked. With this, a poll takes no lock.
     pending: Pending,
     timer_deadline: Option<u64>,
-    /// When the executor must give the vCPU back for a probe.
+    /// When the executor must give the vCPU back for an observer.
     alarm: Option<Alarm>,
     /// Whoever has paused the machine has the vCPU, and may run it.
     is_parked: bool,
@@ -59,16 +59,6 @@ impl VcpuPlatform {
 
     pub fn doorbell(&self) -> &Doorbell {
         &self.board.doorbells[self.index]
-    }
-
-    /// What to add to the host's TSC to get this vCPU's. It changes by an MSR write or a pause.
-    pub fn tsc_offset(&self) -> u64 {
-        self.board.clock.offset().wrapping_add(self.tsc_adjust)
-    }
-
-    /// When the APIC timer or the alarm needs a [`poll`](Platform::poll), by the machine's clock.
-    pub fn timer_deadline(&self) -> Option<u64> {
-        self.timer_deadline.into_iter().chain(self.alarm.as_ref().map(Alarm::deadline)).min()
     }
 
     /// Has every poll say "stop" once the alarm has rung.
@@ -140,7 +130,7 @@ impl Platform for VcpuPlatform {
         let stop = self.pending.stop
             || self.board.stopper.is_stopped()
             || self.board.is_pausing() && !self.is_parked
-            || self.doorbell().is_recalled()
+            || self.doorbell().is_exit_requested()
             || self.alarm.as_mut().is_some_and(Alarm::poll);
         Pending { stop, ..self.pending }
     }
@@ -235,6 +225,26 @@ impl Platform for VcpuPlatform {
 
     fn set_cr8(&mut self, value: u8) {
         self.with_apic(|apic, _| apic.set_cr8(value));
+    }
+}
+
+impl NativePlatform for VcpuPlatform {
+    fn clock(&self) -> Clock {
+        self.board.clock
+    }
+
+    /// It changes by an MSR write or a pause.
+    fn tsc_offset(&self) -> u64 {
+        self.board.clock.offset().wrapping_add(self.tsc_adjust)
+    }
+
+    /// That of the APIC timer, or of the alarm.
+    fn timer_deadline(&self) -> Option<u64> {
+        self.timer_deadline.into_iter().chain(self.alarm.as_ref().map(Alarm::deadline)).min()
+    }
+
+    fn return_nmi(&mut self) {
+        self.with_apic(|apic, _| apic.return_nmi());
     }
 }
 

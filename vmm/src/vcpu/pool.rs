@@ -10,17 +10,16 @@ use std::time::Duration;
 
 use anyhow::Result;
 use engine::{Cpu, Exit};
+use executor::host_tsc;
+use handover::{Runner, SavedLbrs, Stats, StopHook};
 use sandbox::Role;
 use sync::lock;
 use vpmu::LbrStack;
 
 use super::Pauser;
 use super::{Vcpu, VcpuPlatform, spawn_thread};
-use crate::accel::{Executor, Glance};
-use crate::board::{Stopper, host_tsc};
+use crate::board::Stopper;
 use crate::ending::Ending;
-use crate::lbr_switch::SavedLbrs;
-use crate::stats::Stats;
 
 struct Member {
     vcpu: Vcpu,
@@ -144,18 +143,18 @@ impl Pool {
 /// The engine, for a millisecond or until a PAUSE.
 struct Turn;
 
-impl Executor for Turn {
+impl Runner<VcpuPlatform> for Turn {
     fn run(
         &mut self,
         cpu: &mut Cpu,
         platform: &mut VcpuPlatform,
         stats: &mut Stats,
-        _: Glance,
+        _: StopHook<VcpuPlatform>,
     ) -> Result<Exit> {
-        let (pauses, start) = (cpu.handover.pauses, host_tsc());
+        let (pauses, start) = (cpu.engine.totals.pauses, host_tsc());
         let end = start + u64::from(platform.board().clock.host_khz());
-        let exit = cpu.run_until(platform, u64::MAX, &mut |cpu| {
-            cpu.handover.pauses != pauses || host_tsc() >= end
+        let exit = cpu.engine.run_until(&mut cpu.vcpu, platform, u64::MAX, &mut |_, engine| {
+            engine.totals.pauses != pauses || host_tsc() >= end
         });
         stats.engine_ticks += host_tsc().saturating_sub(start);
         Ok(exit)

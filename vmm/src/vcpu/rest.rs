@@ -34,7 +34,7 @@ impl Vcpu {
 
     /// Undoes [`lift_trap`](Self::lift_trap). The engine serves the trap under any executor.
     pub fn plant_trap(&mut self) {
-        self.rdpmc_trap = self.cpu.trap_rdpmc();
+        self.rdpmc_trap = handover::trap_rdpmc(&self.cpu);
         self.keep_trap_a_while();
     }
 

@@ -4,7 +4,7 @@ use iced_x86::{Decoder, DecoderError, DecoderOptions};
 use rustc_hash::FxHashMap;
 
 use super::pages::{Key, Pages};
-use crate::Cpu;
+use crate::Engine;
 use crate::cpu::Core;
 use crate::decode::Decoded;
 use crate::fault::Fault;
@@ -115,15 +115,15 @@ impl Blocks {
     }
 
     /// Decodes the instruction at `key`. If it runs off the page, returns the bytes up to there.
-    fn decode_in_page(&mut self, cpu: &mut Cpu, key: Key) -> Result<Decoded, Vec<u8>> {
-        let head = self.pages.line(cpu, key);
+    fn decode_in_page(&mut self, engine: &mut Engine, key: Key) -> Result<Decoded, Vec<u8>> {
+        let head = self.pages.line(engine, key);
         if let Some(instruction) = decode(key, head) {
             return Ok(instruction);
         }
         // The next line is taken only when needed: it may be data, which the guest writes often.
         let mut bytes = head.to_vec();
         let Some(next) = key.advance(bytes.len()) else { return Err(bytes) };
-        bytes.extend(self.pages.line(cpu, next));
+        bytes.extend(self.pages.line(engine, next));
         decode(key, &bytes).ok_or(bytes)
     }
 }

@@ -12,7 +12,7 @@ use crate::cpu::Core;
 use crate::interpret::Outcome;
 use crate::memory::tlb::Tlb;
 use crate::translate::{LONGEST_TRANSLATION, Translator};
-use crate::{Cpu, Ram, Translation};
+use crate::{CpuState, Engine, Ram, Translation};
 
 /// A slice ends at the first block boundary after this many instructions, for a poll.
 pub(crate) const POLL_INTERVAL: u64 = 4096;
@@ -52,15 +52,15 @@ pub(crate) struct CodeCache {
 impl CodeCache {
     /// Catches up with writes to code. Called before each slice.
     #[inline]
-    pub fn synchronize(&mut self, cpu: &mut Cpu) {
+    pub fn synchronize(&mut self, engine: &mut Engine, state: &CpuState) {
         if self.blocks.pages.is_full() {
             self.blocks = Blocks::default();
-            cpu.tlb.flush_code();
+            engine.tlb.flush_code();
             if let Some(Some(translator)) = &mut self.translator {
-                translator.clear(cpu);
+                translator.clear(engine);
             }
         }
-        self.blocks.pages.synchronize(cpu);
+        self.blocks.pages.synchronize(engine, state);
     }
 
     pub fn distrust(&mut self, tlb: &mut Tlb) {
@@ -77,10 +77,13 @@ impl CodeCache {
         let translatable = core.state.is_64_bit() && matches!(core.state.cpl(), 0 | 3);
         let hot = match core.translation {
             Translation::WhenHot if translatable => Some(HOT),
+            #[cfg(feature = "testing")]
             Translation::Always | Translation::AlwaysAsElsewhere if translatable => Some(0),
             _ => None,
         };
-        while core.tally.instructions < core.slice_end.min(poll_at) && !core.has_filled_stack() {
+        while core.tally.instructions < core.slice_end.min(poll_at)
+            && !(core.fills_stack && core.pmu.lbr().is_full())
+        {
             let key = self.blocks.key(core)?;
             // The last few instructions before a counter overflows are always interpreted.
             let fits = core.slice_end - core.tally.instructions >= LONGEST_TRANSLATION.into();

@@ -5,13 +5,13 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::Cpu;
 use crate::cpu::Core;
 use crate::fault::Fault;
 use crate::memory::ram::{HostPtr, Ram};
 use crate::memory::tlb::{BANKS, Tlb, bank_of};
 use crate::memory::watch::{LINE_SIZE, Notice};
 use crate::memory::{Access, PAGE_MASK, PAGE_SHIFT, Privilege, left_in_page};
+use crate::{CpuState, Engine};
 
 /// Every page is forgotten when there are copies of this many lines, or pages have been numbered.
 const LINE_LIMIT: usize = 160 * 1024;
@@ -161,8 +161,8 @@ impl Pages {
     }
 
     #[inline]
-    pub fn synchronize(&mut self, cpu: &mut Cpu) {
-        let Cpu { ram, watcher, tlb, state, .. } = cpu;
+    pub fn synchronize(&mut self, engine: &mut Engine, state: &CpuState) {
+        let Engine { ram, watcher, tlb, .. } = engine;
         ram.watch.read_mail(watcher, |notice| match notice {
             Notice::Marked(frame) => write_protect(ram, tlb, frame),
             Notice::Changed(frame) => self.forget(tlb, frame),
@@ -176,7 +176,7 @@ impl Pages {
         if std::mem::replace(bitness, state.bitness()) != state.bitness() {
             tlb.flush_code();
         }
-        let serialized = std::mem::take(&mut cpu.serialized);
+        let serialized = std::mem::take(&mut engine.serialized);
         if serialized && ram.watch.has_unseen_writes() {
             self.distrust(tlb);
         }
@@ -233,9 +233,9 @@ impl Pages {
     }
 
     /// Trusts a page that is new or may have changed, and returns its serial number.
-    fn admit(&mut self, cpu: &mut Cpu, frame: u64) -> usize {
-        if self.by_frame.get(&frame).is_some_and(|page| !page.matches(&cpu.ram, frame)) {
-            self.forget(&mut cpu.tlb, frame);
+    fn admit(&mut self, engine: &mut Engine, frame: u64) -> usize {
+        if self.by_frame.get(&frame).is_some_and(|page| !page.matches(&engine.ram, frame)) {
+            self.forget(&mut engine.tlb, frame);
         }
         if self.in_use.len() < EAGER_LIMIT {
             self.in_use.push(frame);
@@ -249,21 +249,21 @@ impl Pages {
     }
 
     /// The bytes from `key` to the end of its line, which is watched from now on.
-    pub fn line(&mut self, cpu: &mut Cpu, key: Key) -> &[u8] {
+    pub fn line(&mut self, engine: &mut Engine, key: Key) -> &[u8] {
         let (frame, line) = (self.frames[key.serial()], key.offset() / LINE_SIZE);
         let page =
             self.by_frame.get_mut(&frame).expect("a key is used only while its page is known");
         let rank = (page.lines & ((1 << line) - 1)).count_ones() as usize;
         if page.lines & 1 << line == 0 {
-            let epoch = cpu.ram.watch.mark(frame, 1 << line);
-            write_protect(&cpu.ram, &mut cpu.tlb, frame);
+            let epoch = engine.ram.watch.mark(frame, 1 << line);
+            write_protect(&engine.ram, &mut engine.tlb, frame);
             if !self.unsettled.iter().rev().take(8).any(|&entry| entry == (frame, epoch)) {
                 self.unsettled.push((frame, epoch));
             }
             page.lines |= 1 << line;
             // Doubling would waste a third of the memory that these take.
             page.copies.reserve_exact(usize::from(page.copies.len().is_multiple_of(4)) * 4);
-            page.copies.insert(rank, read_line(host_page(&cpu.ram, frame), line));
+            page.copies.insert(rank, read_line(host_page(&engine.ram, frame), line));
             self.copied_lines += 1;
         }
         &page.copies[rank][key.offset() % LINE_SIZE..]

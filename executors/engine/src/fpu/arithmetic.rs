@@ -3,6 +3,7 @@
 use iced_x86::{Encoder, Instruction, Mnemonic};
 
 use super::host::Frame;
+use super::image::Fields;
 use super::image::{exceptions, mxcsr};
 use super::op::{Access, Class, Op};
 use crate::bits::{cr4, rflags};
@@ -40,8 +41,7 @@ impl Core<'_> {
         }
 
         // Either nothing can fault from here on, or the store is the instruction's only effect.
-        let cpu = &mut *self.cpu;
-        cpu.host_fpu.run(op, &mut cpu.state.fpu, &mut cpu.state.gpr, &mut frame)?;
+        self.engine.host_fpu.run(op, &mut self.state.fpu, &mut self.state.gpr, &mut frame)?;
         if stores {
             return self.write_bytes(address, &frame.operand[..op.operand.size.into()]);
         }
@@ -66,7 +66,7 @@ impl Core<'_> {
             if pending & !exceptions::PRECISION == 0 {
                 self.write_bytes(address, &trial.frame.operand[..op.operand.size.into()])?;
             } else {
-                self.probe_write(address, op.operand.size.into())?;
+                self.check_write(address, op.operand.size.into())?;
             }
         }
         if op.class == Class::X87 {

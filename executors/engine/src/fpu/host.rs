@@ -5,6 +5,7 @@ use cpuid::CpuidTable;
 use rustc_hash::FxHashMap;
 
 use super::features::Features;
+use super::image::Fields;
 use super::image::{self, Vector, mxcsr};
 use super::op::{Kind, Op};
 use super::stub;
@@ -37,14 +38,14 @@ impl Frame {
 }
 
 /// One vCPU's stubs.
-pub(crate) struct Host {
+pub(crate) struct HostFpu {
     features: Features,
     /// `None` if the host refused it. Guests that use no FPU still run then.
     memory: Option<CodeMemory>,
     stubs: FxHashMap<u64, Stub>,
 }
 
-impl Host {
+impl HostFpu {
     pub fn new(table: &CpuidTable) -> Self {
         let memory = CodeMemory::new(STUB_MEMORY)
             .inspect_err(|error| log::error!("cannot map an executable memfd: {error}"))

@@ -76,12 +76,13 @@ pub(super) const fn ymm_upper_offset(number: usize) -> usize {
     FpuState::YMM_HIGH + number * SLOT
 }
 
+#[easy_ext::ext(Fields)]
 impl FpuState {
-    fn get<const N: usize>(&self, offset: usize) -> [u8; N] {
+    pub(super) fn get<const N: usize>(&self, offset: usize) -> [u8; N] {
         std::array::from_fn(|index| self.0[offset + index])
     }
 
-    fn put(&mut self, offset: usize, bytes: &[u8]) {
+    pub(super) fn put(&mut self, offset: usize, bytes: &[u8]) {
         self.0[offset..][..bytes.len()].copy_from_slice(bytes);
     }
 

@@ -5,6 +5,7 @@ use std::ops::Range;
 use iced_x86::Mnemonic;
 use xsave::{HEADER, MAX_AREA_SIZE, Mode, Request, Restore, RestoreOp, Save, SaveOp};
 
+use super::image::Fields;
 use super::op::Management;
 use crate::bits::gpr::{RAX, RCX, RDX};
 use crate::cpu::Core;
@@ -78,13 +79,13 @@ impl Core<'_> {
         let mut header = [0; HEADER.end - HEADER.start];
         header[0] = LEGACY_COMPONENTS as u8;
         let request = self.legacy_request(decoded);
-        self.restore(&Restore::new(RestoreOp::Xrstor, request, &header, &self.pmu)?, address)
+        self.restore(&Restore::new(RestoreOp::Xrstor, request, &header, &*self.pmu)?, address)
     }
 
     fn xsave(&mut self, op: SaveOp, decoded: &Decoded) -> Result<(), Fault> {
         let address = self.area_address(decoded, xsave::ALIGNMENT)?;
         self.state.fpu.mark_in_use();
-        let save = Save::new(op, self.request(decoded), &self.state.fpu.0, &self.pmu);
+        let save = Save::new(op, self.request(decoded), &self.state.fpu.0, &*self.pmu);
         self.probe_ranges(address, save.ranges())?;
         let mut area = [0; MAX_AREA_SIZE];
         if op == SaveOp::Xsave {
@@ -93,7 +94,7 @@ impl Core<'_> {
         if save.requested() & xsave::LBR != 0 {
             self.settle_pmu();
         }
-        save.store(&self.cpu.state.fpu.0, &mut self.cpu.pmu, &mut area)?;
+        save.store(&self.state.fpu.0, self.pmu, &mut area)?;
         self.write_ranges(address, save.ranges(), &area)
     }
 
@@ -101,7 +102,7 @@ impl Core<'_> {
         let address = self.area_address(decoded, xsave::ALIGNMENT)?;
         let mut header = [0; HEADER.end - HEADER.start];
         self.read_bytes(address.wrapping_add(HEADER.start as u64), &mut header)?;
-        self.restore(&Restore::new(op, self.request(decoded), &header, &self.pmu)?, address)
+        self.restore(&Restore::new(op, self.request(decoded), &header, &*self.pmu)?, address)
     }
 
     fn restore(&mut self, restore: &Restore, address: u64) -> Result<(), Fault> {
@@ -112,12 +113,11 @@ impl Core<'_> {
             self.settle_pmu();
             self.end_slice();
         }
-        let cpu = &mut *self.cpu;
-        cpu.state.fpu.mark_in_use();
-        restore.load(&area, &mut cpu.state.fpu.0, &mut cpu.pmu)?;
-        cpu.state.fpu.mark_in_use();
-        cpu.state.fpu.normalize_x87();
-        cpu.state.fpu.clear_x87_padding();
+        self.state.fpu.mark_in_use();
+        restore.load(&area, &mut self.state.fpu.0, self.pmu)?;
+        self.state.fpu.mark_in_use();
+        self.state.fpu.normalize_x87();
+        self.state.fpu.clear_x87_padding();
         Ok(())
     }
 
@@ -165,7 +165,7 @@ impl Core<'_> {
         mut ranges: impl Iterator<Item = Range<usize>>,
     ) -> Result<(), Fault> {
         ranges.try_for_each(|range| {
-            self.probe_write(address.wrapping_add(range.start as u64), range.len())
+            self.check_write(address.wrapping_add(range.start as u64), range.len())
         })
     }
 

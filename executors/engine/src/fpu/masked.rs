@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use iced_x86::{Instruction, Register};
 
+use super::image::Fields;
 use super::image::Vector;
 use super::op::{Access, Op};
 use crate::cpu::Core;
@@ -87,7 +88,7 @@ impl Core<'_> {
         let value = self.state.fpu.vector(source);
         let elements = selected(self.state.fpu.vector(mask), element);
         for bytes in elements.clone() {
-            self.probe_write(address.wrapping_add(bytes.start as u64), element)?;
+            self.check_write(address.wrapping_add(bytes.start as u64), element)?;
         }
         for bytes in elements {
             self.write_bytes(address.wrapping_add(bytes.start as u64), &value[bytes])?;

@@ -16,7 +16,8 @@ mod stub;
 mod tests;
 mod x87;
 
-pub(crate) use self::host::Host;
+pub(crate) use self::host::HostFpu;
+use self::image::Fields;
 use self::image::mxcsr;
 pub(crate) use self::op::{Access, Op, Operand};
 use self::op::{Class, Kind};
@@ -44,7 +45,7 @@ pub(crate) struct Plain {
     pub is_vex: bool,
 }
 
-impl Host {
+impl HostFpu {
     /// `None` if `op` needs the interpreter, or a feature that this guest or this host lacks.
     /// The answer does not cover CR0, CR4 and XCR0: see [`copies_allowed`].
     pub fn plain(&self, op: &Op) -> Option<Plain> {
@@ -75,7 +76,7 @@ impl Core<'_> {
     #[inline]
     fn execute_fpu(&mut self, op: &Op, decoded: &Decoded) -> Result<(), Fault> {
         Fault::UD.unless(self.host_fpu.allows(op))?;
-        check_enabled(&self.state, op.class)?;
+        check_enabled(self.state, op.class)?;
         match op.kind {
             Kind::Vector => self.vector_arithmetic(op, decoded),
             Kind::Stack => self.stack_arithmetic(op, decoded),

@@ -7,7 +7,7 @@ use iced_x86::{
 };
 
 use super::op::{Access, Kind};
-use super::{Host, Op, Operand, Plain, copies_allowed, stub};
+use super::{HostFpu, Op, Operand, Plain, copies_allowed, stub};
 use crate::CpuState;
 use crate::bits::cr4;
 
@@ -67,7 +67,7 @@ fn whatever_runs_on_the_host_has_a_stub_and_the_right_memory_operand() {
 #[test]
 fn only_offered_vector_instructions_are_plain() {
     let model = CpuModel::new(PmuModel::default(), 1, 2_000_000, Features::baseline());
-    let host = Host::new(&model.table().unwrap());
+    let host = HostFpu::new(&model.table().unwrap());
     let op = |bytes| Op::decode(&Decoder::new(64, bytes, DecoderOptions::NONE).decode()).unwrap();
     let (addps, fld1) = (op(&[0x0F, 0x58, 0x00]), op(&[0xD9, 0xE8]));
     let (ldmxcsr, vaddps) = (op(&[0x0F, 0xAE, 0x10]), op(&[0xC5, 0xFC, 0x58, 0x00]));

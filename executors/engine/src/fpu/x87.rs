@@ -2,6 +2,7 @@
 
 use iced_x86::OpKind;
 
+use super::image::Fields;
 use super::image::{EXTENDED_SIZE, LastInstruction, OPCODE_MASK, exceptions, fcw, fsw};
 use super::op::X87Control;
 use crate::FpuState;

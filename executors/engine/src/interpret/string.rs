@@ -67,7 +67,7 @@ fn element(core: &mut Core, decoded: &Decoded, kind: Kind, size: u8) -> Outcome 
         Kind::Stos | Kind::Scas => core.register(RAX, size),
         Kind::Ins => {
             // The port is not read unless its data has somewhere to go.
-            core.probe_write(destination, size.into())?;
+            core.check_write(destination, size.into())?;
             core.port_in(port, size)?
         }
     };

@@ -92,7 +92,7 @@ impl Core<'_> {
 
     pub(crate) fn write_bytes(&mut self, linear: u64, data: &[u8]) -> Result<(), Fault> {
         if data.len() > PAGE_SIZE as usize {
-            self.probe_write(linear, data.len())?;
+            self.check_write(linear, data.len())?;
         }
         let (mut at, by) = (linear, self.privilege());
         for chunk in data.chunks(PAGE_SIZE as usize) {
@@ -108,7 +108,7 @@ impl Core<'_> {
     }
 
     /// Raises the fault that writing these bytes would, without writing them.
-    pub(crate) fn probe_write(&mut self, linear: u64, length: usize) -> Result<(), Fault> {
+    pub(crate) fn check_write(&mut self, linear: u64, length: usize) -> Result<(), Fault> {
         let by = self.privilege();
         for done in (0..length).step_by(PAGE_SIZE as usize) {
             let at = linear.wrapping_add(done as u64);

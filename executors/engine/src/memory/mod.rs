@@ -1,15 +1,13 @@
 //! From a linear address to bytes: paging, the TLB, RAM, and the watch on pages that hold code.
 
 mod access;
-pub(crate) mod evidence;
 pub(crate) mod paging;
 pub(crate) mod ram;
 pub(crate) mod tlb;
+pub(crate) mod walk_log;
 pub(crate) mod watch;
 
-pub(crate) const PAGE_SHIFT: u32 = 12;
-pub(crate) const PAGE_SIZE: u64 = 1 << PAGE_SHIFT;
-pub(crate) const PAGE_MASK: u64 = PAGE_SIZE - 1;
+pub(crate) use executor::paging::{PAGE_MASK, PAGE_SHIFT, PAGE_SIZE, is_canonical};
 
 /// What an access does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,10 +34,4 @@ pub(crate) enum Privilege {
 #[inline]
 pub(crate) fn left_in_page(address: u64) -> usize {
     (PAGE_SIZE - (address & PAGE_MASK)) as usize
-}
-
-/// Whether `address` is canonical for 48-bit linear addresses.
-#[inline]
-pub(crate) fn is_canonical(address: u64) -> bool {
-    ((address as i64) << 16 >> 16) as u64 == address
 }

@@ -10,8 +10,6 @@ use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 
 use super::watch::CodeWatch;
 use super::{PAGE_SHIFT, PAGE_SIZE};
-use crate::system::handover::Sites;
-use crate::translate::Pool;
 
 struct Region {
     start: u64,
@@ -24,8 +22,6 @@ struct Region {
 pub struct Ram {
     regions: Vec<Region>,
     pub(crate) watch: CodeWatch,
-    pub(crate) sites: Sites,
-    pub(crate) code_pool: Pool,
     /// Keeps the mappings behind `regions` alive.
     _memory: Box<dyn Any + Send + Sync>,
 }
@@ -44,8 +40,7 @@ impl Ram {
             .collect();
         let end = regions.iter().map(|region| region.start + region.length).max().unwrap_or(0);
         let watch = CodeWatch::new((end >> PAGE_SHIFT) as usize);
-        let (sites, code_pool) = Default::default();
-        Arc::new(Self { regions, watch, sites, code_pool, _memory: Box::new(memory) })
+        Arc::new(Self { regions, watch, _memory: Box::new(memory) })
     }
 
     /// Tells the vCPUs that the host has written these bytes, in case they hold code.
@@ -76,7 +71,7 @@ impl Ram {
 
 /// A pointer into a page of guest RAM, good up to that page's end.
 ///
-/// One comes only from [`Ram::host`], directly or through the TLB, and is used only by the `Cpu`
+/// One comes only from [`Ram::host`], directly or through the TLB, and is used only by the `Engine`
 /// that keeps that `Ram` alive. Every access is checked against the page's end. Scalar accesses
 /// are single host instructions, so the guest gets the host's memory ordering, which is its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -84,7 +79,7 @@ pub(crate) struct HostPtr(usize);
 
 impl HostPtr {
     /// # Safety
-    /// `address` must lie in a page for which `Ram::host` gave this `Cpu` a pointer.
+    /// `address` must lie in a page for which `Ram::host` gave this `Engine` a pointer.
     #[inline(always)]
     pub(super) unsafe fn from_address(address: u64) -> Self {
         Self(address as usize)

@@ -1,4 +1,6 @@
-//! Control registers, TLB maintenance, CPUID and HLT.
+//! Control registers, TLB maintenance, CPUID, PAUSE and HLT.
+
+use executor::paging::PHYSICAL_BITS;
 
 use crate::Segment;
 use crate::bits::gpr::{RAX, RBX, RCX, RDX};
@@ -7,28 +9,6 @@ use crate::cpu::Core;
 use crate::decode::Decoded;
 use crate::fault::Fault;
 use crate::interpret::Outcome;
-use crate::memory::paging::PHYSICAL_BITS;
-
-pub(super) const CR0_DEFINED: u64 = cr0::PE
-    | cr0::MP
-    | cr0::EM
-    | cr0::TS
-    | cr0::NE
-    | cr0::WP
-    | cr0::AM
-    | cr0::NW
-    | cr0::CD
-    | cr0::PG;
-const CR4_PAGING: u64 = cr4::PSE | cr4::PAE | cr4::PGE | cr4::SMEP | cr4::SMAP;
-pub(super) const CR4_DEFINED: u64 = CR4_PAGING
-    | cr4::TSD
-    | cr4::DE
-    | cr4::MCE
-    | cr4::PCE
-    | cr4::OSFXSR
-    | cr4::OSXMMEXCPT
-    | cr4::FSGSBASE
-    | cr4::OSXSAVE;
 
 pub(super) fn move_from_control(core: &mut Core, decoded: &Decoded) -> Outcome {
     core.require_ring_0()?;
@@ -81,7 +61,7 @@ fn set_cr0(core: &mut Core, value: u64) -> Outcome {
             core.state.efer |= efer::LMA;
         }
     }
-    core.state.cr0 = value & CR0_DEFINED | cr0::ET;
+    core.state.cr0 = value & cr0::WRITABLE | cr0::ET;
     if changed & (cr0::PG | cr0::WP) != 0 {
         core.flush_guest_tlb();
     }
@@ -90,8 +70,8 @@ fn set_cr0(core: &mut Core, value: u64) -> Outcome {
 
 fn set_cr4(core: &mut Core, value: u64) -> Outcome {
     let keeps_pae = value & cr4::PAE != 0 || !core.state.long_mode();
-    Fault::GP.unless(value & !CR4_DEFINED == 0 && keeps_pae)?;
-    if (std::mem::replace(&mut core.state.cr4, value) ^ value) & CR4_PAGING != 0 {
+    Fault::GP.unless(value & !cr4::WRITABLE == 0 && keeps_pae)?;
+    if (std::mem::replace(&mut core.state.cr4, value) ^ value) & cr4::PAGING != 0 {
         core.flush_guest_tlb();
     }
     Ok(())
@@ -128,7 +108,13 @@ pub(super) fn hlt(core: &mut Core, _: &Decoded) -> Outcome {
         return outcome;
     }
     core.state.halted = true;
-    core.handover.halts += 1;
+    core.totals.halts += 1;
+    core.end_slice();
+    Ok(())
+}
+
+pub(super) fn pause(core: &mut Core, _: &Decoded) -> Outcome {
+    core.totals.pauses += 1;
     core.end_slice();
     Ok(())
 }
@@ -150,7 +136,7 @@ pub(super) fn cpuid(core: &mut Core, _: &Decoded) -> Outcome {
     Ok(())
 }
 
-impl crate::Cpu {
+impl crate::Engine {
     /// Flushes the whole TLB because of something that the guest did.
     pub(super) fn flush_guest_tlb(&mut self) {
         self.tlb.flush_all();

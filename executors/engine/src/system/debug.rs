@@ -1,5 +1,6 @@
 //! The guest's debug registers, breakpoints and single-stepping.
 
+use crate::Exception;
 use crate::bits::rflags::{RF, TF};
 use crate::bits::{cr4, dr6, dr7};
 use crate::code::{Blocks, POLL_INTERVAL};
@@ -9,7 +10,6 @@ use crate::fault::Fault;
 use crate::interpret::Outcome;
 use crate::interpret::alu::when;
 use crate::memory::Access;
-use crate::{Cpu, Exception};
 
 const DEBUG_EXCEPTION: Exception = Exception { vector: Exception::DB, error_code: None };
 
@@ -18,7 +18,7 @@ const ON_EXECUTE: u64 = 0;
 const ON_WRITE: u64 = 1;
 const ON_READ_OR_WRITE: u64 = 3;
 
-impl Cpu {
+impl Core<'_> {
     /// The DR6 bits of the enabled breakpoints that this access would hit.
     pub(crate) fn watchpoints_on(&self, linear: u64, length: u64, access: Access) -> u64 {
         let dr7 = self.state.dr7;
@@ -41,9 +41,7 @@ impl Cpu {
     fn set_debug_status(&mut self, causes: u64) {
         self.state.dr6 = self.state.dr6 & !dr6::BREAKPOINTS | causes;
     }
-}
 
-impl Core<'_> {
     /// Runs a slice one instruction at a time, for a guest that has TF or a breakpoint set.
     pub(crate) fn run_debugged(&mut self, blocks: &mut Blocks) -> Outcome {
         let poll_at = self.tally.instructions + POLL_INTERVAL;
@@ -69,7 +67,7 @@ impl Core<'_> {
             let causes = causes | when(stepping && due && self.traps_after(instruction), dr6::BS);
             if causes != 0 {
                 self.set_debug_status(causes);
-                self.pending_exception = Some(DEBUG_EXCEPTION);
+                *self.pending_exception = Some(DEBUG_EXCEPTION);
                 break;
             }
             outcome?;
@@ -132,7 +130,7 @@ pub(super) fn move_to_debug(core: &mut Core, decoded: &Decoded) -> Outcome {
 }
 
 pub(super) fn int1(core: &mut Core, _: &Decoded) -> Outcome {
-    core.pending_exception = Some(DEBUG_EXCEPTION);
+    *core.pending_exception = Some(DEBUG_EXCEPTION);
     core.end_slice();
     Ok(())
 }

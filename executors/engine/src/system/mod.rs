@@ -4,13 +4,12 @@ mod control;
 mod debug;
 mod far;
 mod flags;
-pub(crate) mod handover;
 pub(crate) mod interrupt;
 mod io;
 mod msr;
+pub(crate) mod rdpmc_trap;
 mod segment;
 mod syscall;
-mod validity;
 
 use iced_x86::{Instruction, Mnemonic};
 
@@ -82,7 +81,7 @@ pub(crate) fn handler(instruction: &Instruction) -> Option<Handler> {
         Rdpid => |c, d| c.set(d, 0, c.state.tsc_aux),
         Cpuid => control::cpuid,
         Hlt => control::hlt,
-        Pause => handover::pause,
+        Pause => control::pause,
         Clts => control::clts,
         Lmsw => control::lmsw,
         Smsw => |c, d| c.set(d, 0, c.state.cr0),

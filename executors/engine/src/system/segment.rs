@@ -39,38 +39,6 @@ pub(super) fn rpl(selector: u16) -> u8 {
     selector as u8 & 3
 }
 
-impl Segment {
-    pub(super) fn is_code(&self) -> bool {
-        self.has(Self::S | Self::CODE)
-    }
-
-    pub(super) fn is_conforming(&self) -> bool {
-        self.has(Self::S | Self::CODE | Self::CONFORMING)
-    }
-
-    fn is_readable(&self) -> bool {
-        self.has(Self::S) && (!self.is_code() || self.has(Self::READ_WRITE))
-    }
-
-    fn is_writable(&self) -> bool {
-        self.has(Self::S | Self::READ_WRITE) && !self.is_code()
-    }
-
-    /// The type, if this is a system descriptor.
-    pub(super) fn system_kind(&self) -> Option<u16> {
-        (!self.has(Self::S)).then_some(self.attributes & Self::TYPE)
-    }
-
-    /// A null selector. It keeps a privilege level because SS's is the processor's.
-    pub(super) fn null(selector: u16, dpl: u8) -> Self {
-        Self { selector, attributes: u16::from(dpl) << Self::DPL_SHIFT, ..Self::default() }
-    }
-
-    fn is_visible_from(&self, cpl: u8) -> bool {
-        self.is_conforming() || self.dpl() >= cpl.max(rpl(self.selector))
-    }
-}
-
 impl Core<'_> {
     /// Reads from a system table, at a linear address that wraps outside long mode.
     pub(super) fn read_table(&mut self, base: u64, offset: u64, size: u8) -> Result<u64, Fault> {

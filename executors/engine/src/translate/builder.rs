@@ -77,7 +77,7 @@ impl Position {
 pub(super) struct Builder<'a> {
     pub store: &'a mut Store,
     pub scratch: &'a mut Scratch,
-    pub host_fpu: &'a fpu::Host,
+    pub host_fpu: &'a fpu::HostFpu,
     pub at: Position,
     /// Where in the code memory this translation will lie.
     origin: u32,
@@ -100,7 +100,7 @@ impl<'a> Builder<'a> {
     pub fn new(
         store: &'a mut Store,
         scratch: &'a mut Scratch,
-        host_fpu: &'a fpu::Host,
+        host_fpu: &'a fpu::HostFpu,
         at: Position,
     ) -> Self {
         scratch.code.code.clear();

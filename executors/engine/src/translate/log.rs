@@ -127,8 +127,8 @@ impl Core<'_> {
     /// Counts the first `length` entries of the log, and records those that can still matter. The
     /// code began in the first of `pages`, and is in the second after those entries.
     pub(super) fn retire_log(&mut self, length: usize, pages: [u64; 2]) {
-        let cpu = &mut *self.cpu;
-        let (frame, pmu, tally) = (&cpu.tlb.tables().frame, &mut cpu.pmu, &mut cpu.tally);
+        let Core { engine, pmu, .. } = self;
+        let (frame, tally) = (&engine.tlb.tables().frame, &mut engine.tally);
         let (log, targets) = (&frame.log[1..=length], &frame.log_targets[1..=length]);
         let branches = u64::from(log.iter().map(|logged| logged.branches()).sum::<u32>());
         tally.branches += branches;
@@ -145,7 +145,7 @@ impl Core<'_> {
         let ring = tally.ring;
         // Unless returns take records off again, only the last stackful stays.
         let mut first = 0;
-        if length > pmu.lbr_depth() && !pmu.call_stack_mode() && !cpu.tap.is_open() {
+        if length > pmu.lbr_depth() && !pmu.call_stack_mode() && !engine.tap.is_open() {
             let kinds = Logged::KINDS.iter().filter(|&&kind| pmu.records(ring, kind));
             let recorded = kinds.fold(0, |all, &kind| all | 1 << kind as u32);
             let is_recorded = |&n: &usize| recorded >> log[n].kind_bits() & 1 != 0;
@@ -163,8 +163,8 @@ impl Core<'_> {
             if let Some(kind) = logged.kind() {
                 let branch = Branch { from, to, kind, from_ring: ring, to_ring: ring };
                 pmu.record(&branch);
-                if cpu.tap.fills_with(branch) {
-                    cpu.slice_end = 0;
+                if engine.tap.fills_with(branch) {
+                    engine.slice_end = 0;
                 }
             }
         }

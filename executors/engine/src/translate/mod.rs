@@ -39,10 +39,12 @@ use self::pool::Share;
 use self::runtime::Tests;
 use self::store::Store;
 use self::trace::Source;
-use crate::Cpu;
+use crate::Engine;
 use crate::code::{Blocks, Key};
+use crate::code_memory::CodeMemory;
 use crate::cpu::Core;
 use crate::interpret::Outcome;
+use crate::memory::PAGE_SIZE;
 
 /// The most guest instructions in one translation.
 pub(crate) const LONGEST_TRANSLATION: u8 = 64;
@@ -56,15 +58,29 @@ pub enum Translation {
     #[default]
     WhenHot,
     /// Before it first runs. This is for testing the translator.
+    #[cfg(feature = "testing")]
     Always,
     /// The same, with the code that another vendor's CPU would get. It runs on any.
+    #[cfg(feature = "testing")]
     AlwaysAsElsewhere,
 }
 
+/// Why a host cannot run translated code, so that the engine only interprets.
+#[derive(Debug, thiserror::Error)]
+pub enum NoTranslator {
+    /// The glue uses an instruction that the host lacks.
+    #[error("this host's processor lacks {0}")]
+    Lacks(&'static str),
+    /// The host refused to map a memfd as executable.
+    #[error("this host refuses executable memory ({0}); check its SELinux or seccomp policy")]
+    NoExecutableMemory(#[from] std::io::Error),
+}
+
 impl Translation {
-    /// Whether this host can run translated code. It takes BMI2 and AVX, among others.
-    pub fn is_available() -> bool {
-        runtime::host_is_suitable()
+    /// Finds out whether this host can run translated code.
+    pub fn check_host() -> Result<(), NoTranslator> {
+        runtime::lacking_extension().map_or(Ok(()), |name| Err(NoTranslator::Lacks(name)))?;
+        Ok(CodeMemory::new(PAGE_SIZE as usize).map(drop)?)
     }
 }
 
@@ -73,23 +89,24 @@ pub(crate) struct Translator(Arc<Share>);
 
 impl Translator {
     /// Returns `None` if the host lacks the instructions or refuses executable memory.
-    pub fn new(cpu: &mut Cpu) -> Option<Self> {
-        if !runtime::host_is_suitable() {
+    pub fn new(engine: &mut Engine) -> Option<Self> {
+        if runtime::lacking_extension().is_some() {
             return None;
         }
-        let is_elsewhere = cpu.translation == Translation::AlwaysAsElsewhere;
-        let by_loop = runtime::host_loops_quickly() != is_elsewhere;
+        let by_loop = runtime::host_loops_quickly();
+        #[cfg(feature = "testing")]
+        let by_loop = by_loop != (engine.translation == Translation::AlwaysAsElsewhere);
         let store = Store::new(if by_loop { Tests::One } else { Tests::Zero }).ok()?;
-        runtime::install(cpu.tlb.tables());
-        Some(Self(cpu.ram.code_pool.join(store)))
+        runtime::install(engine.tlb.tables());
+        Some(Self(engine.code_pool.join(store)))
     }
 
     /// Nothing is evicted while this is held. It has room, unless the pool is yet to find some.
     #[inline]
-    fn store(&self, cpu: &Cpu) -> MutexGuard<'_, Store> {
-        let mut store = self.0.open(&cpu.ram.code_pool);
+    fn store(&self, engine: &Engine) -> MutexGuard<'_, Store> {
+        let mut store = self.0.open(&engine.code_pool);
         if !store.has_room() {
-            cpu.ram.code_pool.grow(&self.0, &mut store, cpu.ram.watch.watchers());
+            engine.code_pool.grow(&self.0, &mut store, engine.ram.watch.watchers());
         }
         store
     }
@@ -123,8 +140,8 @@ impl Translator {
     }
 
     /// Drops every translation.
-    pub fn clear(&self, cpu: &Cpu) {
-        let pool = &cpu.ram.code_pool;
+    pub fn clear(&self, engine: &Engine) {
+        let pool = &engine.code_pool;
         pool.take_all(&self.0, &mut self.0.open(pool));
     }
 }

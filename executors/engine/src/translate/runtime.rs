@@ -14,17 +14,19 @@ pub(super) const NO_SITE: u64 = 0;
 
 static HOST_MXCSR: u32 = 0x1F80;
 
-/// Whether this host has every instruction that the glue uses or that blocks copy unchecked.
-pub(super) fn host_is_suitable() -> bool {
-    let has_lahf = std::arch::x86_64::__cpuid(0x8000_0001).ecx & 1 != 0;
-    has_lahf
-        && is_x86_feature_detected!("avx")
-        && is_x86_feature_detected!("bmi1")
-        && is_x86_feature_detected!("bmi2")
-        && is_x86_feature_detected!("lzcnt")
-        && is_x86_feature_detected!("popcnt")
-        && is_x86_feature_detected!("movbe")
-        && is_x86_feature_detected!("cmpxchg16b")
+/// An extension that this host lacks, of those that the glue uses or that blocks copy unchecked.
+pub(super) fn lacking_extension() -> Option<&'static str> {
+    let needed = [
+        ("LAHF", std::arch::x86_64::__cpuid(0x8000_0001).ecx & 1 != 0),
+        ("AVX", is_x86_feature_detected!("avx")),
+        ("BMI1", is_x86_feature_detected!("bmi1")),
+        ("BMI2", is_x86_feature_detected!("bmi2")),
+        ("LZCNT", is_x86_feature_detected!("lzcnt")),
+        ("POPCNT", is_x86_feature_detected!("popcnt")),
+        ("MOVBE", is_x86_feature_detected!("movbe")),
+        ("CMPXCHG16B", is_x86_feature_detected!("cmpxchg16b")),
+    ];
+    needed.into_iter().find(|&(_, is_present)| !is_present).map(|(name, _)| name)
 }
 
 /// How translated code tests RCX, without touching the flags, for the one value that passes.

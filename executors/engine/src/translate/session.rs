@@ -87,21 +87,21 @@ impl Store {
     fn run_to_end(&mut self, core: &mut Core, blocks: &mut Blocks, entry: Entry) -> End {
         let (mut resume, mut retries) = (entry.0, Retries::default());
         loop {
-            let cpu = &mut *core.cpu;
-            let tables = cpu.tlb.tables();
-            tables.frame.load(&cpu.state);
-            tables.frame.page = cpu.state.rip & !PAGE_MASK;
-            tables.frame.quiet = u64::from(!cpu.interrupt_waiting);
-            let left_at = runtime::run(tables, &mut cpu.state.fpu, self.address(resume));
-            tables.frame.store(&mut cpu.state);
+            let Core { engine, state, .. } = core;
+            let tables = engine.tlb.tables();
+            tables.frame.load(state);
+            tables.frame.page = state.rip & !PAGE_MASK;
+            tables.frame.quiet = u64::from(!engine.interrupt_waiting);
+            let left_at = runtime::run(tables, &mut state.fpu, self.address(resume));
+            tables.frame.store(state);
 
             let next = if left_at == runtime::NO_SITE {
-                cpu.state.rip = tables.frame.target;
+                state.rip = tables.frame.target;
                 self.after_dispatch(core, blocks)
             } else {
                 let (site, exit) = self.site(left_at);
                 let (frame, start) = (&tables.frame, exit - u32::from(site.back));
-                cpu.state.rip = frame.page + site.key().offset() as u64;
+                state.rip = frame.page + site.key().offset() as u64;
                 let counts = frame.counts;
                 let missed = site.missed.map(|miss| (frame.host_register(miss.base), miss));
                 let cured =
@@ -121,7 +121,7 @@ impl Store {
 
     /// Looks for what a dispatcher did not find.
     fn after_dispatch(&mut self, core: &mut Core, blocks: &mut Blocks) -> Result<u32, End> {
-        let (rip, frame) = (core.state.rip, &core.cpu.tlb.tables().frame);
+        let (rip, frame) = (core.state.rip, &core.engine.tlb.tables().frame);
         let counts = Counts(frame.counts);
         if !is_canonical(rip) {
             // Only an indirect branch faults itself. Any other leaves it to the fetch.
@@ -186,7 +186,7 @@ impl Core<'_> {
     /// Lets translated code use the vector registers if `wanted` and the guest's state allows.
     /// Returns whether that changed anything.
     fn offer_vectors(&mut self, wanted: bool) -> bool {
-        let allowed = if wanted { fpu::copies_allowed(&self.state) } else { [false; 2] };
+        let allowed = if wanted { fpu::copies_allowed(self.state) } else { [false; 2] };
         let frame = &mut self.tlb.tables().frame;
         let before = [frame.sse, frame.avx];
         [frame.sse, frame.avx] = allowed.map(u64::from);

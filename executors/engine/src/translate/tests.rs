@@ -1,23 +1,20 @@
 //! Audits the host code made from random guest bytes, without running it.
 
-use std::sync::Arc;
-
 use cpuid::{CpuModel, Features, PmuModel};
 use iced_x86::{
     Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess,
     Register, UsedMemory,
 };
-use vm_memory::{GuestAddress, GuestMemoryMmap};
 
 use super::LONGEST_TRANSLATION;
 use super::builder::{Builder, Position, Scratch};
 use super::frame::{ANCHOR, slot};
-use super::runtime::{self, Tests};
+use super::runtime::Tests;
 use super::store::{LARGEST_CODE, MOST_SITES, Store};
 use crate::code::Key;
 use crate::decode::Decoded;
+use crate::fpu::HostFpu;
 use crate::memory::tlb::Tables;
-use crate::{Cpu, Ram};
 
 /// Whether a host access lies in the vCPU's own tables, whatever a 16-bit index holds.
 fn is_in_tables(memory: &UsedMemory) -> bool {
@@ -107,13 +104,11 @@ fn host_code_reaches_memory_only_through_the_tlb_and_its_own_tables() {
         &[0xC5],
     ];
     let model = CpuModel::new(PmuModel::default(), 1, 2_000_000, Features::host());
-    let memory = GuestMemoryMmap::<()>::from_ranges(&[(GuestAddress(0), 4096)]).unwrap();
-    let pmu = vpmu::Vpmu::new(model.pmu());
-    let cpu = Cpu::new(Ram::new(memory), Arc::new(model.table().unwrap()), pmu, 0);
-    let Some(mut store) = Store::new(Tests::One).ok().filter(|_| runtime::host_is_suitable())
-    else {
-        return eprintln!("skipped: this host cannot run translated code");
-    };
+    let host_fpu = HostFpu::new(&model.table().unwrap());
+    if let Err(reason) = crate::Translation::check_host() {
+        return skip::because(reason);
+    }
+    let mut store = Store::new(Tests::One).unwrap();
     let (mut rng, mut scratch, mut accesses) = (fastrand::Rng::with_seed(0), Scratch::default(), 0);
     for _ in 0..200_000 {
         let mut bytes = PREFIXES[rng.usize(..PREFIXES.len())].to_vec();
@@ -122,8 +117,7 @@ fn host_code_reaches_memory_only_through_the_tlb_and_its_own_tables() {
         let key = Key(0).with_offset(rng.usize(..4096 - 30));
         store.tests = [Tests::Zero, Tests::One][rng.usize(..2)];
         store.entries.clear();
-        let mut builder =
-            Builder::new(&mut store, &mut scratch, &cpu.host_fpu, Position::start(key));
+        let mut builder = Builder::new(&mut store, &mut scratch, &host_fpu, Position::start(key));
         builder.begin();
         builder.add_run(&[Decoded::new(&guest); 2], true);
         let times = usize::from(LONGEST_TRANSLATION) / 2;

@@ -210,7 +210,7 @@ fn breakpoints_fault_and_watchpoints_trap() {
     state.gpr[RSI] = DATA;
     (state.dr[0], state.dr[1]) = (CODE + 5, DATA + 12);
     state.dr7 = dr7::FIXED | L0 | L1 | WATCH_WRITES;
-    guest.cpu.flush_tlb();
+    guest.cpu.engine.flush_tlb();
     guest.load(assemble!("movups xmm0, [rsi]", "inc eax", "inc eax", "movups [rsi], xmm0", "nop"));
     guest.enter(USER_CS);
     for (offset, hit) in [(5, 0b01), (10, 0b10)] {
@@ -229,7 +229,7 @@ fn a_loop_of_long_copies_does_not_hold_interrupts_off() {
     guest.load(assemble!("2: lea rdi, [rsp - 0x2000]", "mov ecx, 0x2000", "rep stosb", "jmp 2b"));
     guest.enter(USER_CS);
     let (mut last, mut slices) = (0, 0);
-    guest.cpu.run_until(&mut guest.board, u64::MAX, &mut |cpu| {
+    guest.cpu.engine.run_until(&mut guest.cpu.vcpu, &mut guest.board, u64::MAX, &mut |_, cpu| {
         let retired = cpu.instructions() - std::mem::replace(&mut last, cpu.instructions());
         assert!(retired <= 4 * 128, "{retired} instructions ran between two polls");
         slices += 1;

@@ -31,7 +31,7 @@ fn lanes(guest: &Guest, register: usize) -> [u32; 4] {
 fn has_avx2() -> bool {
     let present = is_x86_feature_detected!("avx2");
     if !present {
-        eprintln!("skipped: this host has no AVX2");
+        skip::because("this host has no AVX2");
     }
     present
 }
@@ -246,7 +246,7 @@ fn real_mode_has_x87_and_sse() {
     state.segments[seg::CS].base = CODE_FRAME;
     state.segments[seg::DS].base = DATA_FRAMES[0];
     (state.gpr[RBX], state.gpr[RSI]) = (0xFFF0, 0x20);
-    guest.cpu.flush_tlb();
+    guest.cpu.engine.flush_tlb();
     assert_eq!(guest.cpu.run(&mut guest.board, 100), Exit::Halted);
     assert_eq!((guest.cpu.state.gpr[RAX], guest.read_u64(DATA_FRAMES[0] + 0x10)), (16, 1));
     assert_eq!(guest.cpu.state.fpu.0[FSW..][..2], [0, 0]);

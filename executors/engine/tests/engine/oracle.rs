@@ -158,7 +158,7 @@ fn sse_instructions_match_the_host() {
 #[test]
 fn avx_instructions_match_the_host() {
     if !is_x86_feature_detected!("avx2") {
-        return eprintln!("skipped: this host has no AVX2");
+        return skip::because("this host has no AVX2");
     }
     #[rustfmt::skip]
     check_each_instruction(Family::Avx, 60, &[

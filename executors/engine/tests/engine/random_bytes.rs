@@ -163,7 +163,7 @@ fn run_machine(
         state.rip = if state.is_64_bit() { CODE + start } else { start };
         state.fpu.0 = fpu;
         guest.cpu.pending_exception = None;
-        guest.cpu.flush_tlb();
+        guest.cpu.engine.flush_tlb();
         guest.board.interrupt = (rng.u8(..32) == 0).then(|| rng.u8(16..));
         let before = guest.cpu.instructions();
         let was_valid = guest.cpu.state.invalid_register(xcr0).is_none();

@@ -23,7 +23,7 @@ const OTHER_TABLE: u64 = FREE_FRAME + 4 * PAGE;
 fn sample(guest: &mut Guest) -> Result<u64, u8> {
     guest.enter(KERNEL_CS);
     (guest.cpu.state.gpr[RSI], guest.cpu.state.gpr[RDI]) = (WORD, FUNCTION);
-    guest.cpu.revalidate();
+    guest.cpu.engine.revalidate(&guest.cpu.vcpu.state);
     match guest.resume().vector {
         Exception::UD => Ok(guest.cpu.state.gpr[RAX]),
         vector => Err(vector),

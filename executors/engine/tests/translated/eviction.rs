@@ -37,8 +37,8 @@ fn program(stubs: usize) -> Vec<u8> {
 
 #[test]
 fn links_into_evicted_code_are_undone() {
-    if !Translation::is_available() {
-        return eprintln!("skipped: this host lacks BMI2 or AVX, which translated code uses");
+    if let Err(reason) = Translation::check_host() {
+        return skip::because(reason);
     }
     // The pool is at its smallest with this many, and then holds about twelve rounds' code.
     let first = Guest::new();
@@ -54,6 +54,6 @@ fn links_into_evicted_code_are_undone() {
         assert_eq!(guest.cpu.state.gpr[gpr::RAX], 2 * round as u64);
     }
     for cpu in guests[..2].iter().map(|guest| &guest.cpu) {
-        assert!(cpu.translated_instructions() * 10 > cpu.instructions() * 9);
+        assert!(cpu.engine.translated_instructions() * 10 > cpu.instructions() * 9);
     }
 }

@@ -37,12 +37,12 @@ struct Pair([Guest; 2]);
 
 impl Pair {
     fn new() -> Option<Self> {
-        if !Translation::is_available() {
-            eprintln!("skipped: this host lacks BMI2 or AVX, which translated code uses");
+        if let Err(reason) = Translation::check_host() {
+            skip::because(reason);
             return None;
         }
         let mut pair = Self([Guest::new(), Guest::new()]);
-        pair.0[0].cpu.translation = Translation::Off;
+        pair.0[0].cpu.engine.translation = Translation::Off;
         Some(pair)
     }
 
@@ -80,7 +80,7 @@ impl Pair {
         loop {
             let goal = self.0[0].cpu.instructions() + rng.u64(1..500);
             let tapped = if rng.u8(..4) == 0 { rng.usize(1..40) } else { 0 };
-            self.0.iter_mut().for_each(|guest| guest.cpu.tap.open(tapped));
+            self.0.iter_mut().for_each(|guest| guest.cpu.engine.tap.open(tapped));
             let [expected, found] = self.0.each_mut().map(|guest| {
                 loop {
                     // A budget can also run out within a REP, and where is the engine's own affair.
@@ -107,13 +107,17 @@ impl Pair {
             let msrs =
                 (A_PMC0..).take(EVENTS.len()).chain([GLOBAL_STATUS]).chain(LER).chain(entries);
             let pmu: Vec<_> = msrs.map(|msr| (msr, cpu.pmu.read_msr(msr).ok())).collect();
-            (cpu.instructions(), cpu.branches(), pmu, cpu.state.clone(), guest.data())
+            (cpu.instructions(), cpu.engine.branches(), pmu, cpu.state.clone(), guest.data())
         });
         assert_eq!((found.0, found.1), (expected.0, expected.1), "instructions and branches");
         assert_eq!(found.2, expected.2, "the PMU's MSRs");
         assert_eq!(found.3, expected.3, "the registers");
         assert!(found.4 == expected.4, "the data pages differ");
-        assert_eq!(self.0[1].cpu.tap.branches(), self.0[0].cpu.tap.branches(), "the host's run");
+        assert_eq!(
+            self.0[1].cpu.engine.tap.branches(),
+            self.0[0].cpu.engine.tap.branches(),
+            "the host's run"
+        );
     }
 
     /// Runs both past every PMI, to an exception of the program's own. Returns the PMIs' number.
@@ -142,9 +146,9 @@ impl Pair {
     /// A test that the interpreter passes by doing all the work would show nothing.
     fn assert_translated_share(&self, least: f64) {
         let cpu = &self.0[1].cpu;
-        let share = cpu.translated_instructions() as f64 / cpu.instructions() as f64;
+        let share = cpu.engine.translated_instructions() as f64 / cpu.instructions() as f64;
         assert!(share >= least, "only {share:.2} of the instructions ran as translated code");
-        assert_eq!(self.0[0].cpu.translated_instructions(), 0);
+        assert_eq!(self.0[0].cpu.engine.translated_instructions(), 0);
     }
 }
 
@@ -155,11 +159,11 @@ fn run_random_program(pair: &mut Pair, rng: &mut Rng) -> (u64, u64) {
     let (codes, length, warms_up) = (&CODES[rng.usize(..2)], rng.usize(20..300), rng.bool());
     let mut program = Program::random(rng, codes, length);
     pair.0.iter().for_each(|guest| guest.write(CODE_FRAME, program.bytes()));
-    let (mut pmis, mut faults, translation) = (0, 0, pair.0[1].cpu.translation);
+    let (mut pmis, mut faults, translation) = (0, 0, pair.0[1].cpu.engine.translation);
     for run in 0..5 {
         // What has been interpreted once is translated in longer runs, past branches.
         let warm_up = run == 0 && warms_up;
-        pair.0[1].cpu.translation = if warm_up { Translation::Off } else { translation };
+        pair.0[1].cpu.engine.translation = if warm_up { Translation::Off } else { translation };
         if let Some((address, value)) = program.change_a_constant(rng) {
             pair.0.iter().for_each(|guest| guest.store_from_sibling(address, value));
         }
@@ -176,10 +180,10 @@ fn run_random_program(pair: &mut Pair, rng: &mut Rng) -> (u64, u64) {
 /// The fuzz harness. Returns how many instructions ran as translated code.
 pub fn fuzz(input: &[u8]) -> Option<u64> {
     let (mut pair, mut rng) = (Pair::new()?, Rng::from_bytes(input));
-    pair.0[1].cpu.translation =
+    pair.0[1].cpu.engine.translation =
         [Translation::Always, Translation::AlwaysAsElsewhere][rng.usize(..2)];
     run_random_program(&mut pair, &mut rng);
-    Some(pair.0[1].cpu.translated_instructions())
+    Some(pair.0[1].cpu.engine.translated_instructions())
 }
 
 #[test]
@@ -200,7 +204,7 @@ fn so_they_do_with_the_code_for_another_vendors_cpu() {
 
 fn run_random_programs(translation: Translation) {
     let Some(mut pair) = Pair::new() else { return };
-    pair.0[1].cpu.translation = translation;
+    pair.0[1].cpu.engine.translation = translation;
     let (mut pmis, mut faults) = (0, 0);
     for seed in seeds(400) {
         eprintln!("seed {seed}");
@@ -405,7 +409,7 @@ fn long_runs_of_untaken_branches_and_calls_count_alike() {
     );
     // Once they have been interpreted, the blocks are translated together.
     let mut rng = Rng::with_seed(0);
-    pair.0[1].cpu.translation = Translation::WhenHot;
+    pair.0[1].cpu.engine.translation = Translation::WhenHot;
     assert_eq!(pair.run_code(&mut rng, USER_CS, 0, code).vector, Exception::UD);
     pair.assert_translated_share(0.3);
 }
@@ -429,7 +433,7 @@ fn a_write_that_is_branched_round_leaves_its_page_clean() {
     for guest in &mut pair.0 {
         (guest.cpu.state.gpr[14], guest.cpu.state.gpr[gpr::RSI]) = (DATA, DATA + PAGE);
     }
-    pair.0[1].cpu.translation = Translation::WhenHot;
+    pair.0[1].cpu.engine.translation = Translation::WhenHot;
     assert_eq!(pair.run_code(&mut Rng::with_seed(0), USER_CS, 0, code).vector, Exception::UD);
     for guest in &mut pair.0 {
         let entry = guest.entry(DATA + PAGE, 1);

@@ -1,18 +1,10 @@
 //! Follows a guest's page tables, and changes nothing in them.
 
+pub use executor::paging::PAGE_SIZE;
+use executor::paging::entry::{ACCESSED, NO_EXECUTE, PRESENT, USER, WRITABLE};
+use executor::paging::{Controls, FRAME, PageTables, is_canonical};
+
 use super::{Memory, Paging, read_u64};
-
-pub const PAGE_SIZE: u64 = 4096;
-
-const P: u64 = 1 << 0;
-const RW: u64 = 1 << 1;
-const US: u64 = 1 << 2;
-const PS: u64 = 1 << 7;
-const XD: u64 = 1 << 63;
-const ADDRESS: u64 = 0x000F_FFFF_FFFF_F000;
-const ENTRIES: u64 = 512;
-/// The lowest address bit that indexes each level, from the PML4 down.
-const LEVEL_SHIFTS: [u32; 4] = [39, 30, 21, 12];
 
 /// The start of the page that holds `address`.
 pub fn page_of(address: u64) -> u64 {
@@ -45,40 +37,21 @@ pub struct Space<'a> {
 
 impl<'a> Space<'a> {
     pub fn new(memory: &'a dyn Memory, paging: Paging, cr3: u64) -> Self {
-        Self { memory, root: if paging == Paging::Off { 0 } else { cr3 & ADDRESS }, paging }
+        Self { memory, root: if paging == Paging::Off { 0 } else { cr3 & FRAME }, paging }
     }
 
     pub fn page(&self, address: u64) -> Result<Page, Hole> {
-        let is_canonical = (address as i64) << 16 >> 16 == address as i64;
-        let (mut table, mut allowed, mut forbidden) = (self.root, US | RW, 0);
-        match self.paging {
-            Paging::FourLevel if is_canonical => {}
-            Paging::Off => {
-                let physical = page_of(address);
-                return Ok(Page {
-                    physical,
-                    is_user: true,
-                    is_writable: true,
-                    is_executable: true,
-                });
-            }
+        let controls = match self.paging {
+            Paging::FourLevel if is_canonical(address) => Controls::four_level(self.root),
+            Paging::Off => Controls { cr0: 0, cr3: 0, cr4: 0, efer: 0 },
             _ => return Err(Hole { size: 1 << 47 }),
-        }
-        for shift in LEVEL_SHIFTS {
-            let (size, index) = (1 << shift, (address >> shift) % ENTRIES);
-            let entry = read_u64(self.memory, table + 8 * index).filter(|entry| entry & P != 0);
-            let entry = entry.ok_or(Hole { size })?;
-            (table, allowed, forbidden) = (entry & ADDRESS, allowed & entry, forbidden | entry);
-            if entry & PS != 0 {
-                table = table & !(size - 1) | page_of(address % size);
-                break;
-            }
-        }
+        };
+        let walk = controls.walk(self, address).map_err(|hole| Hole { size: 1 << hole.shift })?;
         Ok(Page {
-            physical: table,
-            is_user: allowed & US != 0,
-            is_writable: allowed & RW != 0,
-            is_executable: forbidden & XD == 0,
+            physical: page_of(walk.physical),
+            is_user: walk.rights & USER != 0,
+            is_writable: walk.rights & WRITABLE != 0,
+            is_executable: walk.rights & NO_EXECUTE == 0,
         })
     }
 
@@ -98,8 +71,15 @@ impl<'a> Space<'a> {
 
     /// The last entry of the top table. It maps the kernel, so it is the same in every process.
     pub fn kernel_entry(&self) -> Option<u64> {
-        const ACCESSED: u64 = 1 << 5;
-        let entry = read_u64(self.memory, self.root + 8 * (ENTRIES - 1))?;
-        (entry & P != 0).then_some(entry | ACCESSED)
+        let entry = read_u64(self.memory, self.root + PAGE_SIZE - 8)?;
+        (entry & PRESENT != 0).then_some(entry | ACCESSED)
+    }
+}
+
+impl PageTables for Space<'_> {
+    type Place = ();
+
+    fn entry(&self, address: u64, _: u8) -> Option<((), u64)> {
+        read_u64(self.memory, address).map(|entry| ((), entry))
     }
 }

@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use cpuid::{CpuidTable, Feature, Features, Live, PmuModel, Registers};
+use handover::Mode;
 use snapshot::{Section, Sections};
 
 use self::state::{CpuidState, DiskState, GuestState, MachineState, PmuState, ProfilerState};
 use crate::boot::{Guest, PanicSignal};
-use crate::handover::Mode;
 use crate::spec::{MachineSpec, PmuConfig, parse_cpus};
 
 /// KVM takes 256 leaves.

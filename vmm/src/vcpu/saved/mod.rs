@@ -14,7 +14,7 @@ use self::core::CoreState;
 use super::{Msrs, Vcpu};
 
 #[derive(Serialize, Deserialize)]
-struct VcpuState {
+struct SavedVcpu {
     core: CoreState,
     pending_event: Option<EventState>,
     awaits_startup: bool,
@@ -25,7 +25,7 @@ struct VcpuState {
     msrs: Vec<(u32, u64)>,
 }
 
-impl State for VcpuState {
+impl State for SavedVcpu {
     const KIND: &'static str = "vcpu";
     const VERSION: u32 = 1;
 }
@@ -56,7 +56,7 @@ impl Restored {
         model: &PmuModel,
         mut msrs: Msrs,
     ) -> Result<Self> {
-        let saved: VcpuState = sections.decode()?;
+        let saved: SavedVcpu = sections.decode()?;
         let state = saved.core.restore()?;
         check(&state, cpuid)?;
         for (msr, value) in saved.msrs {
@@ -81,7 +81,7 @@ impl Vcpu {
         // Better no snapshot than one that would be refused.
         check(&self.cpu.state, &self.cpuid).with_context(|| format!("in vCPU {}", self.index()))?;
         let (msrs, tsc_adjust) = self.platform.registers();
-        let state = VcpuState {
+        let state = SavedVcpu {
             core: CoreState::of(&self.cpu.state),
             pending_event: (self.cpu.pending_exception)
                 .map(|Exception { vector, error_code }| EventState { vector, error_code }),
@@ -98,10 +98,10 @@ impl Vcpu {
         self.cpu.state = restored.state;
         self.cpu.pending_exception = restored.pending_exception;
         self.cpu.pmu = restored.pmu;
-        self.cpu.flush_tlb();
+        self.cpu.engine.flush_tlb();
         // The guest may be in the middle of work on its PMU, where its next XSAVES must not run
         // natively. The hand-over policy goes by this count.
-        self.cpu.handover.pmu_accesses += u64::from(self.cpu.pmu.model().has_counters());
+        self.cpu.engine.totals.pmu_accesses += u64::from(self.cpu.pmu.model().has_counters());
         self.awaits_startup = restored.awaits_startup;
         let (msrs, tsc_adjust) = self.platform.registers();
         (*msrs, *tsc_adjust) = (restored.msrs, restored.tsc_adjust);

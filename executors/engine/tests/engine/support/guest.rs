@@ -5,7 +5,8 @@ use std::sync::Arc;
 use cpuid::{CpuModel, Features};
 use perfvisor_engine::bits::{cr0, cr4, efer, gpr, rflags, seg};
 use perfvisor_engine::{
-    Cpu, CpuState, DescriptorTable, Exception, Exit, Pending, Platform, Ram, Segment, Translation,
+    Cpu, CpuState, DescriptorTable, Exception, Exit, Pending, Platform, Ram, Segment, Shared,
+    Translation,
 };
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 use vpmu::{GeneralProtection, Vpmu};
@@ -128,6 +129,7 @@ pub struct Guest {
     pub board: Board,
     memory: GuestMemoryMmap,
     pub ram: Arc<Ram>,
+    shared: Shared,
     model: CpuModel,
     next_table: u64,
 }
@@ -141,7 +143,8 @@ impl Guest {
     pub fn with_features(features: Features) -> Self {
         let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), RAM_SIZE as usize)]).unwrap();
         let model = CpuModel::new("lbr".parse().unwrap(), 8, 2_000_000, features);
-        let mut guest = Self::attach(memory.clone(), Ram::new(memory), model, 0);
+        let ram = Ram::new(memory.clone());
+        let mut guest = Self::attach(memory, ram.clone(), Shared::new(ram), model, 0);
         for (index, descriptor) in (0..).zip(DESCRIPTORS) {
             guest.write_u64(GDT + index * 8, descriptor);
         }
@@ -165,17 +168,29 @@ impl Guest {
 
     /// Another vCPU of the same machine.
     pub fn sibling(&self, apic_id: u32) -> Self {
-        Self::attach(self.memory.clone(), self.ram.clone(), self.model.clone(), apic_id)
+        Self::attach(
+            self.memory.clone(),
+            self.ram.clone(),
+            self.shared.clone(),
+            self.model.clone(),
+            apic_id,
+        )
     }
 
-    fn attach(memory: GuestMemoryMmap, ram: Arc<Ram>, model: CpuModel, apic_id: u32) -> Self {
+    fn attach(
+        memory: GuestMemoryMmap,
+        ram: Arc<Ram>,
+        shared: Shared,
+        model: CpuModel,
+        apic_id: u32,
+    ) -> Self {
         const RSP0: u64 = 4;
         const IST1: u64 = 36;
         const IO_MAP_BASE: u64 = 102;
         let table = Arc::new(model.table().unwrap());
         let xcr0 = table.supported_xcr0();
-        let mut cpu = Cpu::new(ram.clone(), table, Vpmu::new(model.pmu()), apic_id);
-        cpu.translation = crate::TRANSLATION;
+        let mut cpu = Cpu::new(&shared, table, Vpmu::new(model.pmu()), apic_id);
+        cpu.engine.translation = crate::TRANSLATION;
         let tss = PER_CPU + u64::from(apic_id) * PAGE;
         cpu.state = CpuState {
             cr0: cr0::PE | cr0::MP | cr0::ET | cr0::NE | cr0::WP | cr0::PG,
@@ -188,8 +203,15 @@ impl Guest {
             tr: Segment { base: tss, limit: 0x67, ..cpu.state.tr },
             ..CpuState::default()
         };
-        let mut guest =
-            Self { cpu, board: Board::default(), memory, ram, model, next_table: PML4 + PAGE };
+        let mut guest = Self {
+            cpu,
+            board: Board::default(),
+            memory,
+            ram,
+            shared,
+            model,
+            next_table: PML4 + PAGE,
+        };
         guest.write_u64(tss + RSP0, tss + PAGE);
         guest.write_u64(tss + IST1, tss + PAGE);
         // Past the limit, so that there is no I/O permission bitmap.
@@ -240,7 +262,7 @@ impl Guest {
     pub fn map(&mut self, linear: u64, entry: u64) {
         let address = self.entry(linear, 1);
         self.write_u64(address, entry);
-        self.cpu.flush_tlb();
+        self.cpu.engine.flush_tlb();
     }
 
     /// Goes to the start of `CODE` in the segment `cs`, with a stack at the end of `DATA`.
@@ -326,7 +348,7 @@ impl Guest {
         let state = &mut sibling.cpu.state;
         (state.rip, state.gpr[gpr::RDI], state.gpr[gpr::RAX]) =
             (CODE + OFFSET, address, value.into());
-        sibling.cpu.translation = Translation::Off;
+        sibling.cpu.engine.translation = Translation::Off;
         assert_eq!(sibling.resume().vector, Exception::UD);
     }
 

@@ -48,7 +48,7 @@ impl HostCpu {
         static PREPARE: Once = Once::new();
         const ARCH_SET_GS: libc::c_int = 0x1001;
         if !is_x86_feature_detected!("xsave") {
-            eprintln!("skipped: the oracle needs a host CPU with XSAVE");
+            skip::because("the oracle needs a host CPU with XSAVE");
             return None;
         }
         PREPARE.call_once(prepare_process);

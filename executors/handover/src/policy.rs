@@ -3,8 +3,13 @@
 //! This is a plain state machine. It is shown what the vCPU has done and touches nothing but the
 //! vPMU. `docs/kvm.md` gives the rules in a table.
 
+use std::time::Duration;
+
+use executor::Clock;
 use vpmu::{Events, Ring, Vpmu};
 
+/// A native stretch lasts for at least this many times the cost of an exit.
+const EXITS_PER_STRETCH: u32 = 8;
 /// The cycles kept back from an overflow for a burst to run in, one for each instruction.
 const BURST_RESERVE: u64 = 8192;
 /// A burst that has spent this many instructions, mostly in an uncounted ring, is given up.
@@ -29,7 +34,9 @@ pub enum Mode {
 /// What a machine's vCPUs have in common.
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
+    /// How much is left to native execution.
     pub mode: Mode,
+    /// The rate of the host's TSC.
     pub ticks_per_second: u64,
     /// The shortest native stretch that is worth its entry and exit, in ticks.
     pub shortest_stretch: u64,
@@ -37,6 +44,21 @@ pub struct Settings {
     pub emulates_ring_0: bool,
     /// The native executor ignores the debug registers.
     pub misses_breakpoints: bool,
+}
+
+impl Settings {
+    /// For a native executor with no weakness, whose exits take `round_trip`.
+    pub fn new(mode: Mode, clock: Clock, round_trip: Duration) -> Self {
+        let ticks_per_second = 1000 * u64::from(clock.host_khz());
+        let shortest = (round_trip * EXITS_PER_STRETCH).as_secs_f64();
+        Self {
+            mode,
+            ticks_per_second,
+            shortest_stretch: (shortest * ticks_per_second as f64) as u64,
+            emulates_ring_0: false,
+            misses_breakpoints: false,
+        }
+    }
 }
 
 /// What the policy needs to know about a vCPU in the engine's hands.

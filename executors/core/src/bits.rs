@@ -60,6 +60,8 @@ pub mod cr0 {
     pub const NW: u64 = 1 << 29;
     pub const CD: u64 = 1 << 30;
     pub const PG: u64 = 1 << 31;
+    /// The bits that a guest can change.
+    pub const WRITABLE: u64 = PE | MP | EM | TS | NE | WP | AM | NW | CD | PG;
 }
 
 pub mod cr4 {
@@ -76,6 +78,11 @@ pub mod cr4 {
     pub const OSXSAVE: u64 = 1 << 18;
     pub const SMEP: u64 = 1 << 20;
     pub const SMAP: u64 = 1 << 21;
+    /// The bits that decide what a page walk gives.
+    pub const PAGING: u64 = PSE | PAE | PGE | SMEP | SMAP;
+    /// The bits that a guest can change.
+    pub const WRITABLE: u64 =
+        PAGING | TSD | DE | MCE | PCE | OSFXSR | OSXMMEXCPT | FSGSBASE | OSXSAVE;
 }
 
 pub mod efer {

@@ -1,10 +1,11 @@
 //! A KVM virtual machine that holds nothing but RAM and cores: no APIC, no timer and no PMU.
 #![allow(unsafe_code, reason = "KVM is given guest RAM, and the TSC offset, by address")]
 
+use std::any::Any;
+
 use anyhow::{Context, Result, ensure};
 use cpuid::{CpuidTable, Live};
-use devices::GuestRam;
-use engine::bits::msr;
+use executor::bits::msr;
 use kvm_bindings::{
     CpuId, KVM_CAP_EXIT_ON_EMULATION_FAILURE, KVM_CAP_PMU_CAPABILITY, KVM_CAP_X86_USER_SPACE_MSR,
     KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_PMU_CAP_DISABLE, KVM_VCPU_TSC_CTRL, KVM_VCPU_TSC_OFFSET,
@@ -14,7 +15,8 @@ use kvm_ioctls::{
     Kvm, MsrExitReason, MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, SyncReg,
     VcpuFd, VmFd,
 };
-use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
+use vm_memory::bitmap::Bitmap;
+use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 use vmm_sys_util::ioctl::ioctl_with_ref;
 use vmm_sys_util::ioctl_iow_nr;
 
@@ -23,7 +25,7 @@ ioctl_iow_nr!(KVM_SET_DEVICE_ATTR, KVMIO, 0xE1, kvm_device_attr);
 /// Three pages in the hole below 4 GiB, with which older Intel processors run real mode.
 const REAL_MODE_TSS: usize = 0xFFFB_D000;
 
-/// The first and last of each run of MSRs that KVM keeps. They are those of [`engine::CpuState`].
+/// The first and last of each run of MSRs that KVM keeps. They are those of [`executor::CpuState`].
 /// Every other MSR exits, so that both executors get the same answer from the same code.
 const CORE_MSRS: [(u32, u32); 4] = [
     (msr::SYSENTER_CS, msr::SYSENTER_EIP),
@@ -32,14 +34,19 @@ const CORE_MSRS: [(u32, u32); 4] = [
     (msr::FS_BASE, msr::TSC_AUX),
 ];
 
+/// A VM in KVM.
 pub struct Vm {
     fd: VmFd,
     /// Keeps the memory slots' mappings alive. Whoever runs a vCPU holds the `Vm`.
-    _ram: GuestRam,
+    _ram: Box<dyn Any + Send + Sync>,
 }
 
 impl Vm {
-    pub fn new(kvm: &Kvm, ram: GuestRam) -> Result<Self> {
+    /// A VM with `ram`, in which every MSR that is not the core's own exits.
+    pub fn new<B: Bitmap + Send + Sync + 'static>(
+        kvm: &Kvm,
+        ram: GuestMemoryMmap<B>,
+    ) -> Result<Self> {
         let fd = kvm.create_vm().context("KVM cannot create a VM")?;
         let enable = |cap, argument: u32| {
             let args = [argument.into(), 0, 0, 0];
@@ -76,11 +83,11 @@ impl Vm {
             // SAFETY: the regions are distinct mappings, which `_ram` keeps while a vCPU can run.
             unsafe { fd.set_user_memory_region(region) }.context("KVM refused the guest's RAM")?;
         }
-        Ok(Self { fd, _ram: ram })
+        Ok(Self { fd, _ram: Box::new(ram) })
     }
 
     /// A vCPU whose registers are mirrored in its `kvm_run` page at every exit.
-    pub fn create_vcpu(&self, apic_id: u32, table: &CpuidTable) -> Result<VcpuFd> {
+    pub(crate) fn create_vcpu(&self, apic_id: u32, table: &CpuidTable) -> Result<VcpuFd> {
         let mut vcpu = self.fd.create_vcpu(apic_id.into()).context("KVM cannot create a vCPU")?;
         let entries: Vec<_> = table
             .entries(&Live::at_reset(apic_id))

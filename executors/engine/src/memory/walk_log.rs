@@ -4,6 +4,7 @@
 //! are as they were, every walk would come out as it did. A sample's handler uses the same hundred
 //! pages each time, and looking at their entries is far cheaper than missing on each.
 
+use executor::paging::Controls;
 use rustc_hash::FxHashSet;
 
 use super::ram::HostPtr;
@@ -13,32 +14,25 @@ use crate::bits::dr7;
 /// With more entries than this, most would be of pages that the next sample does not use.
 const MOST_ENTRIES: usize = 192;
 
-/// The registers that decide what a walk gives.
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Controls([u64; 4]);
-
-impl Controls {
-    /// `None` where there is more to it: the other modes' entries differ, and the TLB leaves out
-    /// pages with watchpoints.
-    fn of(state: &CpuState) -> Option<Self> {
-        (state.long_mode() && state.dr7 & dr7::ENABLES == 0)
-            .then_some(Self([state.cr0, state.cr3, state.cr4, state.efer]))
-    }
+/// `None` where there is more to a walk: the other modes' entries differ, and the TLB leaves out
+/// pages with watchpoints.
+fn controls(state: &CpuState) -> Option<Controls> {
+    (state.long_mode() && state.dr7 & dr7::ENABLES == 0).then(|| Controls::of(state))
 }
 
 #[derive(Default)]
-pub(crate) struct Evidence {
+pub(crate) struct WalkLog {
     /// What every walk was made under. `None` if some walk went unrecorded.
     controls: Option<Controls>,
     /// Each entry that a walk used, with the value that it left there.
     entries: FxHashSet<(HostPtr, u64)>,
 }
 
-impl Evidence {
+impl WalkLog {
     /// Starts afresh. The TLB must be empty.
     pub fn begin(&mut self, state: &CpuState) {
         self.entries.clear();
-        self.controls = Controls::of(state);
+        self.controls = controls(state);
     }
 
     /// Notes a walk whose result may go into the TLB.
@@ -47,7 +41,7 @@ impl Evidence {
         if self.controls.is_none() {
             return;
         }
-        if self.controls == Controls::of(state) && self.entries.len() < MOST_ENTRIES {
+        if self.controls == controls(state) && self.entries.len() < MOST_ENTRIES {
             self.entries.extend(entries);
         } else {
             self.controls = None;
@@ -57,7 +51,7 @@ impl Evidence {
     /// Whether all that the TLB holds is what a walk would give now.
     pub fn holds(&self, state: &CpuState) -> bool {
         let difference = |&(entry, value): &(HostPtr, u64)| entry.load(8) ^ value;
-        self.controls.is_some_and(|controls| Some(controls) == Controls::of(state))
+        self.controls.is_some_and(|then| Some(then) == controls(state))
             && self.entries.iter().map(difference).fold(0, |all, bits| all | bits) == 0
     }
 }

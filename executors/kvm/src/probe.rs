@@ -7,12 +7,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use cpuid::{CpuModel, Feature, Features};
-use devices::GuestRam;
-use engine::bits::{cr0, cr4, efer, gpr, seg};
-use engine::{CpuState, DescriptorTable, Exception, Segment};
+use executor::bits::{cr0, cr4, efer, gpr, seg};
+use executor::{CpuState, DescriptorTable, Exception, Segment};
 use kvm_ioctls::{Kvm, VcpuExit, VcpuFd};
 use rustix::time::{ClockId, clock_gettime};
-use vm_memory::{Bytes, GuestAddress};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use super::registers::Registers;
 use super::vm::{self, Vm};
@@ -47,7 +46,9 @@ pub struct Findings {
     pub follows_xcr0: bool,
     /// Whether the guest's debug registers work.
     pub runs_watchpoints: bool,
+    /// What XSAVES does in ring 0.
     pub xsaves: Outcome,
+    /// What RDPMC does in ring 0.
     pub rdpmc: Outcome,
     /// The CPU time of one exit to the VMM and back.
     pub round_trip: Duration,
@@ -56,9 +57,13 @@ pub struct Findings {
 /// What became of an instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
+    /// It retired.
     Ran,
+    /// The guest got the exception with this vector.
     Exception(u8),
+    /// KVM tried to emulate it, and could not.
     EmulationFailure,
+    /// It exited for an MSR.
     MsrExit,
 }
 
@@ -92,7 +97,7 @@ pub fn run(kvm: &Kvm, features: Features) -> Result<Findings> {
 struct TinyGuest {
     vcpu: VcpuFd,
     _vm: Vm,
-    ram: GuestRam,
+    ram: GuestMemoryMmap,
     registers: Registers,
     start: CpuState,
     end: CpuState,
@@ -100,7 +105,7 @@ struct TinyGuest {
 
 impl TinyGuest {
     fn new(kvm: &Kvm, features: Features) -> Result<Self> {
-        let ram = devices::allocate_ram(&[(GuestAddress(0), RAM_SIZE as usize)])?;
+        let ram = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), RAM_SIZE as usize)])?;
         let put = |address, value: u64| ram.write_obj(value, GuestAddress(address));
         for table in (PAGE_TABLES..LAST_LEVEL).step_by(0x1000) {
             put(table, (table + 0x1000) | PRESENT_WRITABLE_DIRTY)?;

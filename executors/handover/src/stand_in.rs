@@ -7,36 +7,43 @@ use std::mem;
 
 use anyhow::{Result, bail};
 use cpuid::PmuModel;
-use engine::{Cpu, Exit, Pending, Platform};
+use engine::{Engine, Exit, Pending, Platform, StandInState, VcpuState};
+use executor::paging::Controls;
+use executor::{Exits, NativeExecutor, NativeExit, NativePlatform, Stretch};
 use vpmu::{GeneralProtection, Vpmu};
-
-use super::{NativeExecutor, NativeExit, Stretch};
-use crate::stats::Exits;
-use crate::vcpu::VcpuPlatform;
 
 /// Instructions in a stretch. Short, so that it ends near its limit and in the ring it ran in.
 const STRETCH: u64 = 1024;
 
+/// A second engine, with a TLB and caches of its own, that behaves as a hardware KVM does.
 pub struct StandIn {
+    engine: Engine,
+    /// Those that its TLB was filled under. KVM flushes when it is given others.
+    controls: Option<Controls>,
     /// What the core has in place of the vPMU: no counters, no LBRs, and XSS always 0.
     no_pmu: Vpmu,
 }
 
 impl StandIn {
-    pub fn new() -> Self {
-        Self { no_pmu: Vpmu::new(&PmuModel::default()) }
+    /// Has `engine`, which runs no other vCPU, stand in.
+    pub fn new(mut engine: Engine) -> Self {
+        engine.stand_in = Some(StandInState::default());
+        Self { engine, controls: None, no_pmu: Vpmu::new(&PmuModel::default()) }
     }
 }
 
 impl NativeExecutor for StandIn {
-    fn load(&mut self, _: &mut Cpu) -> Result<()> {
+    fn load(&mut self, vcpu: &mut VcpuState, flush_tlb: bool) -> Result<()> {
+        if flush_tlb || self.controls != Some(Controls::of(&vcpu.state)) {
+            self.engine.flush_tlb();
+        }
         Ok(())
     }
 
     fn run(
         &mut self,
-        cpu: &mut Cpu,
-        platform: &mut VcpuPlatform,
+        cpu: &mut VcpuState,
+        platform: &mut dyn NativePlatform,
         limit: Option<u64>,
         exits: &mut Exits,
     ) -> Result<Stretch> {
@@ -44,16 +51,13 @@ impl NativeExecutor for StandIn {
         let start = platform.tsc();
         let trapped = Cell::new(false);
         mem::swap(&mut cpu.pmu, &mut self.no_pmu);
-        cpu.handover.standing_in = true;
-        let accesses = cpu.handover.pmu_accesses;
         let mut filter = Filter { platform, pmu: &self.no_pmu, trapped: &trapped, exits };
-        let exit = cpu.run_until(&mut filter, budget, &mut |cpu| trapped.get() || cpu.state.halted);
-        // KVM does not report an RDPMC, so the policy must not hear of one.
-        cpu.handover.pmu_accesses = accesses;
-        cpu.handover.standing_in = false;
+        let exit = self
+            .engine
+            .run_until(cpu, &mut filter, budget, &mut |cpu, _| trapped.get() || cpu.state.halted);
         mem::swap(&mut cpu.pmu, &mut self.no_pmu);
 
-        if let Some(address) = cpu.handover.escaped_xsaves.take()
+        if let Some(address) = self.engine.stand_in.as_mut().and_then(|it| it.escaped_xsaves.take())
             && cpu.pmu.xss() != 0
         {
             bail!("XSAVES or XRSTORS of the LBRs ran in a native stretch, at {address:#x}");
@@ -72,16 +76,22 @@ impl NativeExecutor for StandIn {
         Ok(Stretch { ticks: platform.tsc().saturating_sub(start), ring: cpu.state.ring(), exit })
     }
 
-    fn show(&mut self, _: &mut Cpu) {}
+    fn show(&mut self, _: &mut VcpuState) {}
 
-    fn store(&mut self, _: &mut Cpu, _: &mut VcpuPlatform, _: &mut Exits) -> Result<()> {
+    fn store(
+        &mut self,
+        vcpu: &mut VcpuState,
+        _: &mut dyn NativePlatform,
+        _: &mut Exits,
+    ) -> Result<()> {
+        self.controls = Some(Controls::of(&vcpu.state));
         Ok(())
     }
 }
 
 /// The MSR filter: leaves an access to the PMU unexecuted. It counts what would exit from KVM.
 struct Filter<'a> {
-    platform: &'a mut VcpuPlatform,
+    platform: &'a mut dyn Platform,
     pmu: &'a Vpmu,
     trapped: &'a Cell<bool>,
     exits: &'a mut Exits,

@@ -1,8 +1,7 @@
 //! Whether registers that come from outside hold values that a guest could have put there.
 
-use super::control::{CR0_DEFINED, CR4_DEFINED};
 use crate::bits::{cr0, cr4, efer, msr, rflags, seg};
-use crate::memory::paging::PHYSICAL_BITS;
+use crate::paging::PHYSICAL_BITS;
 use crate::{CpuState, FpuState};
 
 const RFLAGS_DEFINED: u64 = 0x3F_7FD7;
@@ -18,11 +17,11 @@ impl CpuState {
         let mut segments = self.segments.iter().chain([&self.tr, &self.ldtr]);
         let rules = [
             ("RFLAGS", self.rflags & !RFLAGS_DEFINED == 0 && self.flag(rflags::FIXED)),
-            ("CR0", self.cr0 & !(CR0_DEFINED | cr0::ET) == 0),
+            ("CR0", self.cr0 & !(cr0::WRITABLE | cr0::ET) == 0),
             ("CR0", in_cr0(cr0::PE) || !in_cr0(cr0::PG)),
             ("CR0", in_cr0(cr0::CD) || !in_cr0(cr0::NW)),
             ("CR3", self.cr3 >> PHYSICAL_BITS == 0),
-            ("CR4", self.cr4 & !(CR4_DEFINED | CR4_VIRTUAL_8086) == 0),
+            ("CR4", self.cr4 & !(cr4::WRITABLE | CR4_VIRTUAL_8086) == 0),
             ("CR4", self.cr4 & cr4::PAE != 0 || !self.long_mode()),
             ("EFER", self.accepts(msr::EFER, self.efer)),
             ("EFER", self.long_mode() == (self.efer & efer::LME != 0 && in_cr0(cr0::PG))),

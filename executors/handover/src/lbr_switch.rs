@@ -7,7 +7,7 @@ use std::mem;
 
 use vpmu::{LbrImage, LbrStack, Vpmu};
 
-use crate::stats::Counts;
+use crate::Counts;
 
 /// The LBR state of a vCPU that is switched out.
 pub struct SavedLbrs {

@@ -1,6 +1,5 @@
 //! KVM as the native executor, and what this host's KVM is good for.
 
-pub mod doctor;
 mod kick;
 mod port_io;
 mod probe;
@@ -13,14 +12,15 @@ use std::io;
 
 use anyhow::{Result, anyhow, ensure};
 use cpuid::{Feature, Features, Registers};
-use engine::Exception;
+use executor::Exception;
 use kvm_bindings::{
     KVM_CAP_EXIT_ON_EMULATION_FAILURE, KVM_CAP_IMMEDIATE_EXIT, KVM_CAP_SYNC_REGS,
     KVM_CAP_VCPU_ATTRIBUTES, KVM_CAP_X86_MSR_FILTER, KVM_MAX_CPUID_ENTRIES, Msrs, kvm_msr_entry,
 };
 use kvm_ioctls::Kvm;
 
-use self::probe::{Findings, Outcome};
+pub use self::kick::Kicker;
+pub use self::probe::{Findings, Outcome};
 pub use self::vcpu::KvmVcpu;
 pub use self::vm::Vm;
 
@@ -33,14 +33,16 @@ const REQUIRED: [(u32, &str); 5] = [
 ];
 
 /// A KVM that has passed the probes.
-pub struct Host {
+pub struct HostKvm {
+    /// `/dev/kvm`.
     pub kvm: Kvm,
     /// What both executors can offer.
     pub features: Features,
+    /// What the probes found.
     pub findings: Findings,
 }
 
-impl Host {
+impl HostKvm {
     /// Opens `/dev/kvm` and tries it out. An error says why KVM cannot be used at all.
     pub fn open() -> Result<Self> {
         let kvm = Kvm::new().map_err(|error| {

@@ -7,8 +7,8 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
-use engine::bits::{cr0, msr, seg};
-use engine::{CpuState, DescriptorTable, Exception, FpuState, Segment};
+use executor::bits::{cr0, msr, seg};
+use executor::{CpuState, DescriptorTable, Exception, FpuState, Segment};
 use kvm_bindings::{
     KVM_VCPUEVENT_VALID_NMI_PENDING, KVM_VCPUEVENT_VALID_SHADOW, KVMIO, Msrs, kvm_debugregs,
     kvm_dtable, kvm_msr_entry, kvm_regs, kvm_segment, kvm_sregs, kvm_vcpu_events, kvm_xcrs,

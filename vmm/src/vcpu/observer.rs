@@ -1,19 +1,18 @@
 //! Calls on a vCPU's own thread, every so much run time, under either executor.
 //!
 //! Run time is the CPU time that the host spends executing the vCPU. It stands still while the vCPU
-//! is halted or its thread is preempted, so a probe never wakes an idle vCPU.
+//! is halted or its thread is preempted, so an observer never wakes an idle vCPU.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use engine::{Cpu, Exit};
+use handover::{Runner, Stats};
 
 use super::VcpuPlatform;
 use super::alarm::{Alarm, CpuShare, PROMPT, thread_time};
-use crate::accel::Executor;
 use crate::board::Doorbell;
-use crate::stats::Stats;
 
 /// The engine notices a deadline only between slices, and those end at system calls, interrupts
 /// and returns. Running on for a random count below this spreads samples over the code in between.
@@ -25,55 +24,55 @@ const SKID_AFTER_GAP: u64 = 1 << 20;
 const LONGEST_RUN: u64 = 16_384;
 /// What a step that retires nothing counts as, so that a guest which only faults is still sampled.
 const UNRETIRED_COST: u64 = 64;
-/// A probe is due once all but this fraction of its interval has run. Every wait loses a little to
+/// An observer is due once all but this fraction of its interval has run. Every wait loses a little to
 /// the host, and making that up would cost a second exit.
 const SLACK: u32 = 8;
 
 /// Watches one vCPU. Every call is made on its thread, between two instructions.
-pub trait Probe: Send {
+pub trait Observer: Send {
     /// The run time from one sample to the next, or `None` while none are wanted. This is asked
-    /// whenever the vCPU is about to run; [`Recaller::recall`] has it asked at once.
+    /// whenever the vCPU is about to run; [`ExitRequester::request_exit`] has it asked at once.
     fn interval(&mut self) -> Option<Duration>;
 
     /// The interval has passed. Returns how many of the coming taken branches it wants to be shown.
     /// Of `cpu`, only the general and system registers are sure to be up to date.
     fn sample(&mut self, cpu: &Cpu, tick: Tick) -> usize;
 
-    /// The run that [`sample`](Self::sample) asked for is in `cpu.tap`, and `cpu` is at its end or a
+    /// The run that [`sample`](Self::sample) asked for is in `cpu.engine.tap`, and `cpu` is at its end or a
     /// few branches past it.
     /// It is short if the vCPU halted, or went a long way without a branch.
     fn branches(&mut self, _cpu: &Cpu, _took: Duration) {}
 
-    /// The executor has given the vCPU back: to halt, for a sample, or after a recall.
+    /// The executor has given the vCPU back: to halt, for a sample, or on request.
     fn observe(&mut self, _cpu: &Cpu, _stats: &Stats) {}
 }
 
 /// The circumstances of a sample.
 #[derive(Clone, Copy, Debug)]
 pub struct Tick {
-    /// The run time since this probe's last sample, or since it began to want them.
+    /// The run time since this observer's last sample, or since it began to want them.
     pub elapsed: Duration,
     /// What it cost to take the vCPU from its executor.
     pub interruption: Duration,
 }
 
-/// Lets any thread have a vCPU's probes observe it and be asked for their intervals.
+/// Lets any thread have a vCPU's observers observe it and be asked for their intervals.
 #[derive(Clone)]
-pub struct Recaller(pub Arc<[Doorbell]>);
+pub struct ExitRequester(pub Arc<[Doorbell]>);
 
-impl Recaller {
+impl ExitRequester {
     /// Does not wait. A halted vCPU sleeps on: it was observed as it halted.
-    pub fn recall(&self, vcpu: usize) {
-        self.0[vcpu].recall();
+    pub fn request_exit(&self, vcpu: usize) {
+        self.0[vcpu].request_exit();
     }
 
-    pub fn recall_all(&self) {
-        (0..self.0.len()).for_each(|vcpu| self.recall(vcpu));
+    pub fn request_all(&self) {
+        (0..self.0.len()).for_each(|vcpu| self.request_exit(vcpu));
     }
 }
 
 struct Slot {
-    probe: Box<dyn Probe>,
+    observer: Box<dyn Observer>,
     interval: Option<Duration>,
     elapsed: Duration,
     wants_branches: bool,
@@ -94,8 +93,8 @@ enum Phase {
     Tapping(u64),
 }
 
-/// One vCPU's probes.
-pub struct Probes {
+/// One vCPU's observers.
+pub struct Observers {
     slots: Vec<Slot>,
     phase: Phase,
     /// When the alarm rang for the skid that is about to begin.
@@ -117,23 +116,27 @@ impl Moment {
     }
 }
 
-impl Probes {
-    pub fn new(probes: impl Iterator<Item = Box<dyn Probe>>) -> Self {
-        let slot =
-            |probe| Slot { probe, interval: None, elapsed: Duration::ZERO, wants_branches: false };
-        let (slots, share) = (probes.map(slot).collect(), CpuShare::default());
+impl Observers {
+    pub fn new(observers: impl Iterator<Item = Box<dyn Observer>>) -> Self {
+        let slot = |observer| Slot {
+            observer,
+            interval: None,
+            elapsed: Duration::ZERO,
+            wants_branches: false,
+        };
+        let (slots, share) = (observers.map(slot).collect(), CpuShare::default());
         Self { slots, phase: Phase::Waiting, rang: None, started: None, share }
     }
 
-    /// As [`Executor::run`], but it also returns when a probe has been served.
+    /// As [`Runner::run`], but it also returns when an observer has been served.
     pub fn run(
         &mut self,
-        executor: &mut dyn Executor,
+        executor: &mut dyn Runner<VcpuPlatform>,
         cpu: &mut Cpu,
         platform: &mut VcpuPlatform,
         stats: &mut Stats,
     ) -> Result<Exit> {
-        platform.doorbell().answer_recall();
+        platform.doorbell().answer_exit_request();
         self.start_timing(platform);
         let exit = match &mut self.phase {
             Phase::Waiting => executor.run(cpu, platform, stats, &mut |cpu, platform, cost| {
@@ -146,7 +149,7 @@ impl Probes {
                 step(left, executor, cpu, platform, stats, |_| true)
             }
             Phase::Tapping(left) => {
-                step(left, executor, cpu, platform, stats, |cpu| cpu.tap.is_open())
+                step(left, executor, cpu, platform, stats, |cpu| cpu.engine.tap.is_open())
             }
         };
         self.stop_timing(platform);
@@ -157,17 +160,17 @@ impl Probes {
             }
             Phase::Skidding(0) if !cpu.state.halted => self.sample(cpu, Duration::ZERO),
             Phase::Skidding(0) => self.phase = Phase::Skidding(fastrand::u64(1..LONGEST_SKID)),
-            Phase::Tapping(left) if left == 0 || !cpu.tap.is_open() || cpu.state.halted => {
+            Phase::Tapping(left) if left == 0 || !cpu.engine.tap.is_open() || cpu.state.halted => {
                 self.finish_run(cpu);
             }
             _ => {}
         }
         stats.read_core(cpu);
-        self.slots.iter_mut().for_each(|slot| slot.probe.observe(cpu, stats));
+        self.slots.iter_mut().for_each(|slot| slot.observer.observe(cpu, stats));
         Ok(exit)
     }
 
-    /// Begins to count run time, if a probe wants it, and sets the alarm for the next sample.
+    /// Begins to count run time, if an observer wants it, and sets the alarm for the next sample.
     fn start_timing(&mut self, platform: &mut VcpuPlatform) {
         let wait = self.until_next_sample();
         self.started = wait.map(|_| Moment::now());
@@ -188,7 +191,7 @@ impl Probes {
         }
     }
 
-    /// The [`Glance`](crate::accel::Glance): a sample with no branches needs no change of executor.
+    /// The [`StopHook`](handover::StopHook): a sample with no branches needs no change of executor.
     fn sample_natively(
         &mut self,
         cpu: &mut Cpu,
@@ -204,10 +207,10 @@ impl Probes {
         matches!(self.phase, Phase::Waiting)
     }
 
-    /// The run time until a probe is due, and that probe's slack.
+    /// The run time until an observer is due, and that observer's slack.
     fn until_next_sample(&mut self) -> Option<(Duration, Duration)> {
         let waits = self.slots.iter_mut().filter_map(|slot| {
-            let interval = slot.probe.interval();
+            let interval = slot.observer.interval();
             if std::mem::replace(&mut slot.interval, interval).is_none() {
                 slot.elapsed = Duration::ZERO;
             }
@@ -220,21 +223,21 @@ impl Probes {
         let mut longest = 0;
         for slot in self.slots.iter_mut().filter(|slot| slot.is_due()) {
             let elapsed = std::mem::take(&mut slot.elapsed);
-            let branches = slot.probe.sample(cpu, Tick { elapsed, interruption });
+            let branches = slot.observer.sample(cpu, Tick { elapsed, interruption });
             slot.wants_branches = branches != 0;
             longest = longest.max(branches);
         }
-        cpu.tap.open(longest);
+        cpu.engine.tap.open(longest);
         self.phase = if longest == 0 { Phase::Waiting } else { Phase::Tapping(LONGEST_RUN) };
     }
 
     fn finish_run(&mut self, cpu: &mut Cpu) {
-        cpu.tap.close();
+        cpu.engine.tap.close();
         self.phase = Phase::Waiting;
         for slot in &mut self.slots {
             if std::mem::take(&mut slot.wants_branches) {
-                // The run was the probe's own doing, so it is no part of the next interval.
-                slot.probe.branches(cpu, std::mem::take(&mut slot.elapsed));
+                // The run was the observer's own doing, so it is no part of the next interval.
+                slot.observer.branches(cpu, std::mem::take(&mut slot.elapsed));
             }
         }
     }
@@ -243,7 +246,7 @@ impl Probes {
 /// Runs the engine for the `left` instructions, while `goes_on` holds.
 fn step(
     left: &mut u64,
-    executor: &mut dyn Executor,
+    executor: &mut dyn Runner<VcpuPlatform>,
     cpu: &mut Cpu,
     platform: &mut VcpuPlatform,
     stats: &mut Stats,

@@ -17,7 +17,7 @@ const RATE_TOLERANCE: u32 = 4000;
 const FRACTION_BITS: u32 = 48;
 const UNSCALED: u64 = 1 << FRACTION_BITS;
 
-/// The TSC that every vCPU reads, under either executor, and that runs the APIC timers.
+/// The TSC that every vCPU reads, under any executor, and that runs the APIC timers.
 ///
 /// Copies share the time.
 #[derive(Clone, Copy, Debug)]
@@ -32,11 +32,13 @@ pub struct Clock {
 
 impl Clock {
     /// The counter now. The read may run ahead of the instructions before it.
+    #[inline]
     pub fn now(&self) -> u64 {
         self.scale(host_tsc()).wrapping_add(self.offset())
     }
 
     /// Turns a reading of the host's TSC into ticks of this one.
+    #[inline]
     pub fn scale(&self, host_ticks: u64) -> u64 {
         ((u128::from(host_ticks) * u128::from(self.ratio)) >> FRACTION_BITS) as u64
     }
@@ -54,6 +56,7 @@ impl Clock {
     }
 
     /// What to add to the host's scaled TSC to get this one. It changes only while the vCPUs are parked.
+    #[inline]
     pub fn offset(&self) -> u64 {
         self.offset.map_or(0, |offset| offset.load(Ordering::Relaxed))
     }
@@ -99,6 +102,7 @@ pub struct Calibration {
 }
 
 impl Calibration {
+    /// Begins the measurement.
     pub fn start() -> Self {
         Self { start: Sample::take() }
     }
@@ -134,12 +138,14 @@ impl Sample {
 }
 
 /// The host's TSC. The read may run ahead of the instructions before it.
+#[inline]
 pub fn host_tsc() -> u64 {
     // SAFETY: every x86-64 CPU has RDTSC, and it touches no memory.
     unsafe { _rdtsc() }
 }
 
 /// The host's TSC after all earlier instructions, so that time never runs backwards between threads.
+#[inline]
 pub fn ordered_host_tsc() -> u64 {
     // SAFETY: every x86-64 CPU has LFENCE, and it touches no memory.
     unsafe { _mm_lfence() };

@@ -4,10 +4,9 @@ use std::io::{self, Write};
 
 use anyhow::{Context, Result};
 use cpuid::{Feature, Features};
-use engine::Exception;
+use engine::{Exception, Translation};
+use kvm::{HostKvm, Outcome};
 
-use super::Host;
-use super::probe::Outcome;
 use crate::ending::Ending;
 
 pub fn run() -> Result<Ending> {
@@ -29,8 +28,16 @@ fn report(out: &mut impl Write) -> io::Result<()> {
         row(out, std::mem::take(&mut label), &line.join(" "))?;
     }
 
+    writeln!(out, "\nEngine")?;
+    match Translation::check_host() {
+        Ok(()) => row(out, "translator", "works")?,
+        Err(reason) => {
+            row(out, "translator", &format!("unavailable, so code is interpreted: {reason}"))?
+        }
+    }
+
     writeln!(out, "\nKVM")?;
-    let host = match Host::open() {
+    let host = match HostKvm::open() {
         Ok(host) => host,
         Err(error) => {
             row(out, "unusable", &format!("{error:#}"))?;
@@ -48,7 +55,7 @@ fn report(out: &mut impl Write) -> io::Result<()> {
     }
 }
 
-fn describe(out: &mut impl Write, host: &Host) -> io::Result<()> {
+fn describe(out: &mut impl Write, host: &HostKvm) -> io::Result<()> {
     let found = &host.findings;
     let either = |condition, yes, no| if condition { yes } else { no };
     row(out, "MSR filter", "works")?;

@@ -18,7 +18,7 @@ use vmm_sys_util::signal::{self, SIGRTMIN};
 
 ioctl_iow_nr!(KVM_SET_SIGNAL_MASK, KVMIO, 0x8B, kvm_signal_mask);
 
-/// The other threads' end.
+/// Lets other threads end a vCPU's `KVM_RUN`.
 #[derive(Default)]
 pub struct Kicker {
     /// The thread that is in `KVM_RUN` or about to be, or 0.

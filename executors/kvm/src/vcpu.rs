@@ -3,8 +3,11 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use engine::bits::rflags;
-use engine::{Cpu, Pending, Platform};
+use cpuid::CpuidTable;
+use executor::bits::rflags;
+use executor::{
+    Clock, Exits, NativeExecutor, NativeExit, NativePlatform, Pending, Stretch, VcpuState,
+};
 use kvm_ioctls::{SyncReg, VcpuExit, VcpuFd};
 use vpmu::{Ring, Vpmu};
 
@@ -12,14 +15,11 @@ use super::kick::{Kicker, Kicks};
 use super::progress::Progress;
 use super::registers::{self, Registers};
 use super::vm::{self, Vm};
-use crate::board::Clock;
-use crate::handover::{NativeExecutor, NativeExit, Stretch};
-use crate::stats::Exits;
-use crate::vcpu::VcpuPlatform;
 
 /// A guest that stands still for this fraction of a millisecond is spinning.
 const PATIENCE_DIVISOR: u64 = 5;
 
+/// One vCPU in KVM.
 pub struct KvmVcpu {
     fd: VcpuFd,
     _vm: Arc<Vm>,
@@ -29,8 +29,6 @@ pub struct KvmVcpu {
     tsc_offset: Option<u64>,
     /// The machine's clock at which the timer will kick.
     alarm: Option<u64>,
-    /// The engine's count of TLB flushes when KVM last had the vCPU.
-    tlb_flushes: u64,
     /// The last exit, or the last `load`, takes effect only in the next `KVM_RUN`.
     unfinished: bool,
     /// Finishing the last exit will raise #GP.
@@ -40,25 +38,17 @@ pub struct KvmVcpu {
 }
 
 impl KvmVcpu {
-    /// Call this on the thread that will run the vCPU.
-    pub fn new(
-        vm: Arc<Vm>,
-        mut fd: VcpuFd,
-        supported_xcr0: u64,
-        platform: &VcpuPlatform,
-    ) -> Result<Self> {
-        let kicker = Arc::<Kicker>::default();
-        let doorbell_kicker = kicker.clone();
-        platform.doorbell().set_kick(move || doorbell_kicker.kick());
+    /// Adds a vCPU to `vm`. Call this on the thread that will run it.
+    pub fn new(vm: Arc<Vm>, apic_id: u32, cpuid: &CpuidTable, kicker: Arc<Kicker>) -> Result<Self> {
+        let mut fd = vm.create_vcpu(apic_id, cpuid)?;
         Ok(Self {
-            registers: Registers::new(&mut fd, supported_xcr0)?,
+            registers: Registers::new(&mut fd, cpuid.supported_xcr0())?,
             kicks: Kicks::new(&fd, kicker).context("cannot make a vCPU's timer")?,
             progress: Progress::default(),
             fd,
             _vm: vm,
             tsc_offset: None,
             alarm: None,
-            tlb_flushes: 0,
             unfinished: false,
             will_fault: false,
             cancelled: false,
@@ -66,7 +56,7 @@ impl KvmVcpu {
     }
 
     /// Queues what the guest can take now, and asks for an exit when it can take the rest.
-    fn inject(&mut self, platform: &mut VcpuPlatform, pending: Pending) {
+    fn inject(&mut self, platform: &mut dyn NativePlatform, pending: Pending) {
         let page = self.fd.sync_regs_mut();
         let events = &mut page.events;
         let busy = [
@@ -115,7 +105,7 @@ impl KvmVcpu {
     fn enter(
         &mut self,
         pmu: &Vpmu,
-        platform: &mut VcpuPlatform,
+        platform: &mut dyn NativePlatform,
         exits: &mut Exits,
     ) -> Result<(NativeExit, u64)> {
         let cr8 = platform.cr8().into();
@@ -123,7 +113,7 @@ impl KvmVcpu {
         let was_finishing = self.fd.get_kvm_run().immediate_exit != 0;
         let result = self.fd.run();
         self.kicks.ignore();
-        let now = platform.board().clock.now();
+        let now = platform.clock().now();
         (self.unfinished, self.will_fault) = (result.is_ok(), false);
         let mut uncounted = 0;
         let (counter, exit) = match result {
@@ -186,17 +176,15 @@ impl KvmVcpu {
 }
 
 impl NativeExecutor for KvmVcpu {
-    fn load(&mut self, cpu: &mut Cpu) -> Result<()> {
-        let flushes = cpu.tlb_flushes();
-        let flush_tlb = std::mem::replace(&mut self.tlb_flushes, flushes) != flushes;
+    fn load(&mut self, vcpu: &mut VcpuState, flush_tlb: bool) -> Result<()> {
         self.unfinished = true;
-        self.registers.load(&mut self.fd, &mut cpu.state, flush_tlb)
+        self.registers.load(&mut self.fd, &mut vcpu.state, flush_tlb)
     }
 
     fn run(
         &mut self,
-        cpu: &mut Cpu,
-        platform: &mut VcpuPlatform,
+        vcpu: &mut VcpuState,
+        platform: &mut dyn NativePlatform,
         limit: Option<u64>,
         exits: &mut Exits,
     ) -> Result<Stretch> {
@@ -211,17 +199,17 @@ impl NativeExecutor for KvmVcpu {
             if self.tsc_offset.replace(offset) != Some(offset) {
                 vm::set_tsc_offset(&self.fd, offset)?;
             }
-            let start = platform.board().clock.now();
+            let start = platform.clock().now();
             let shortest = self.progress.shortest_run();
             let overflow = limit.map(|ticks| start.saturating_add(ticks.max(shortest)));
             if let Some(deadline) = overflow.into_iter().chain(platform.timer_deadline()).min() {
-                self.set_alarm(deadline, &platform.board().clock)?;
+                self.set_alarm(deadline, &platform.clock())?;
             }
             let (registers, timer_exits) = (self.fd.sync_regs_mut().regs, exits.timer);
-            let (exit, end) = self.enter(&cpu.pmu, platform, exits)?;
+            let (exit, end) = self.enter(&vcpu.pmu, platform, exits)?;
             let has_stood_still =
                 exits.timer != timer_exits && self.fd.sync_regs_mut().regs == registers;
-            let patience = u64::from(platform.board().clock.khz()) / PATIENCE_DIVISOR;
+            let patience = u64::from(platform.clock().khz()) / PATIENCE_DIVISOR;
             (exit, self.progress.count(end.saturating_sub(start), has_stood_still, patience))
         };
         let ring =
@@ -229,27 +217,27 @@ impl NativeExecutor for KvmVcpu {
         Ok(Stretch { exit, ticks, ring })
     }
 
-    fn show(&mut self, cpu: &mut Cpu) {
-        registers::show(&mut self.fd, &mut cpu.state);
+    fn show(&mut self, vcpu: &mut VcpuState) {
+        registers::show(&mut self.fd, &mut vcpu.state);
     }
 
     fn store(
         &mut self,
-        cpu: &mut Cpu,
-        platform: &mut VcpuPlatform,
+        vcpu: &mut VcpuState,
+        platform: &mut dyn NativePlatform,
         exits: &mut Exits,
     ) -> Result<()> {
         // An access that spans pages, or a string instruction, can exit again as it finishes.
         self.fd.set_kvm_immediate_exit(1);
         while self.unfinished {
-            self.enter(&cpu.pmu, platform, exits)?;
+            self.enter(&vcpu.pmu, platform, exits)?;
         }
         self.fd.set_kvm_immediate_exit(0);
-        let undelivered = self.registers.store(&mut self.fd, &mut cpu.state)?;
+        let undelivered = self.registers.store(&mut self.fd, &mut vcpu.state)?;
         let cancelled = std::mem::take(&mut self.cancelled);
-        cpu.pending_exception = undelivered.event.filter(|_| !cancelled);
+        vcpu.pending_exception = undelivered.event.filter(|_| !cancelled);
         if undelivered.nmi {
-            platform.with_apic(|apic, _| apic.return_nmi());
+            platform.return_nmi();
         }
         Ok(())
     }

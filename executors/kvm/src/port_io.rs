@@ -1,7 +1,7 @@
 //! Serves a port exit, which for a string instruction holds several accesses.
 #![allow(unsafe_code, reason = "kvm-ioctls joins the accesses, and drops the size of each")]
 
-use engine::Platform;
+use executor::Platform;
 use kvm_bindings::{KVM_EXIT_IO, KVM_EXIT_IO_IN};
 use kvm_ioctls::VcpuFd;
 

@@ -1,4 +1,4 @@
-//! A vCPU's architectural registers, as plain data that either executor can hold.
+//! A vCPU's architectural registers, as plain data that any executor can hold.
 
 use crate::bits::{cr0, dr6, dr7, efer, rflags, seg};
 
@@ -62,13 +62,50 @@ impl Segment {
     }
 
     /// The descriptor privilege level.
+    #[inline]
     pub fn dpl(&self) -> u8 {
         (self.attributes >> Self::DPL_SHIFT) as u8 & 3
     }
 
     /// Whether all of the attribute `bits` are set.
+    #[inline]
     pub fn has(&self, bits: u16) -> bool {
         self.attributes & bits == bits
+    }
+
+    /// Whether it is a code segment.
+    pub fn is_code(&self) -> bool {
+        self.has(Self::S | Self::CODE)
+    }
+
+    /// Whether it is code that less privileged code may call.
+    pub fn is_conforming(&self) -> bool {
+        self.has(Self::S | Self::CODE | Self::CONFORMING)
+    }
+
+    /// Whether it may be loaded for reading.
+    pub fn is_readable(&self) -> bool {
+        self.has(Self::S) && (!self.is_code() || self.has(Self::READ_WRITE))
+    }
+
+    /// Whether it is data that may be written.
+    pub fn is_writable(&self) -> bool {
+        self.has(Self::S | Self::READ_WRITE) && !self.is_code()
+    }
+
+    /// The type, if this is a system descriptor.
+    pub fn system_kind(&self) -> Option<u16> {
+        (!self.has(Self::S)).then_some(self.attributes & Self::TYPE)
+    }
+
+    /// A null selector. It keeps a privilege level because SS's is the processor's.
+    pub fn null(selector: u16, dpl: u8) -> Self {
+        Self { selector, attributes: u16::from(dpl) << Self::DPL_SHIFT, ..Self::default() }
+    }
+
+    /// Whether code at `cpl` may load it through its selector.
+    pub fn is_visible_from(&self, cpl: u8) -> bool {
+        self.is_conforming() || self.dpl() >= cpl.max(self.selector as u8 & 3)
     }
 }
 
@@ -112,8 +149,7 @@ impl Default for FpuState {
 
 /// Everything architectural about one core, apart from its PMU and its local APIC.
 ///
-/// After changing CR0, CR3, CR4, EFER or the debug registers from outside, call
-/// [`Cpu::flush_tlb`](crate::Cpu::flush_tlb).
+/// After changing CR0, CR3, CR4, EFER or the debug registers from outside, flush the executor's TLB.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the manual defines each register")]
 pub struct CpuState {
@@ -203,26 +239,31 @@ impl Default for CpuState {
 
 impl CpuState {
     /// The current privilege level.
+    #[inline]
     pub fn cpl(&self) -> u8 {
         self.segments[seg::SS].dpl()
     }
 
     /// The current privilege level, as the PMU's filters see it.
+    #[inline]
     pub fn ring(&self) -> vpmu::Ring {
         if self.cpl() == 0 { vpmu::Ring::Kernel } else { vpmu::Ring::User }
     }
 
     /// Whether IA-32e mode is active, in either of its sub-modes.
+    #[inline]
     pub fn long_mode(&self) -> bool {
         self.efer & efer::LMA != 0
     }
 
     /// Whether the core is in 64-bit mode.
+    #[inline]
     pub fn is_64_bit(&self) -> bool {
         self.long_mode() && self.segments[seg::CS].has(Segment::L)
     }
 
     /// The width of the code now running: 16, 32 or 64.
+    #[inline]
     pub fn bitness(&self) -> u32 {
         match (self.is_64_bit(), self.segments[seg::CS].has(Segment::DB)) {
             (true, _) => 64,
@@ -243,30 +284,37 @@ impl CpuState {
     }
 
     /// The linear address of the next instruction.
+    #[inline]
     pub fn linear_rip(&self) -> u64 {
         self.linear(seg::CS, self.rip)
     }
 
     /// Whether a maskable interrupt could be delivered now.
+    #[inline]
     pub fn accepts_interrupts(&self) -> bool {
         self.rflags & rflags::IF != 0 && !self.interrupt_shadow
     }
 
-    pub(crate) fn protected_mode(&self) -> bool {
+    /// Whether CR0.PE is set.
+    #[inline]
+    pub fn protected_mode(&self) -> bool {
         self.cr0 & cr0::PE != 0
     }
 
-    pub(crate) fn flag(&self, flag: u64) -> bool {
+    /// Whether a bit of RFLAGS is set.
+    #[inline]
+    pub fn flag(&self, flag: u64) -> bool {
         self.rflags & flag != 0
     }
 
     /// Replaces the flags in `mask` with those in `values`.
     #[inline]
-    pub(crate) fn set_flags(&mut self, mask: u64, values: u64) {
+    pub fn set_flags(&mut self, mask: u64, values: u64) {
         self.rflags = self.rflags & !mask | values & mask;
     }
 
-    pub(crate) fn iopl(&self) -> u8 {
+    /// The I/O privilege level.
+    pub fn iopl(&self) -> u8 {
         (self.rflags >> rflags::IOPL.trailing_zeros()) as u8 & 3
     }
 }

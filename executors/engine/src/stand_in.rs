@@ -1,0 +1,35 @@
+//! The engine in the place of a hardware KVM. Only builds for tests can ask for that.
+
+use crate::cpu::Core;
+use crate::decode::Decoded;
+
+/// An engine that has one behaves as KVM does: PMU MSRs go to the platform, and a planted HLT halts.
+#[cfg(feature = "testing")]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StandInState {
+    /// The address of an XSAVES or XRSTORS that asked for the LBRs.
+    pub escaped_xsaves: Option<u64>,
+}
+
+#[cfg(feature = "testing")]
+impl Core<'_> {
+    pub(crate) fn is_standing_in(&self) -> bool {
+        self.stand_in.is_some()
+    }
+
+    /// Notes an XSAVES or XRSTORS, from its handler, with the components that it asks for.
+    pub(crate) fn note_supervisor_xsave(&mut self, decoded: &Decoded, mask: u64) {
+        if let Some(stand_in) = self.engine.stand_in.as_mut().filter(|_| mask & xsave::LBR != 0) {
+            stand_in.escaped_xsaves = Some(self.state.rip.wrapping_sub(decoded.length.into()));
+        }
+    }
+}
+
+#[cfg(not(feature = "testing"))]
+impl Core<'_> {
+    pub(crate) fn is_standing_in(&self) -> bool {
+        false
+    }
+
+    pub(crate) fn note_supervisor_xsave(&mut self, _: &Decoded, _: u64) {}
+}

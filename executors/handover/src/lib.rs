@@ -1,0 +1,23 @@
+//! True branch records beside native execution.
+//!
+//! A [`Handover`] runs a vCPU on a native executor, and moves it into the engine whenever that
+//! would lose something that the guest has asked its PMU to see. `docs/embedding.md` says how to
+//! use one in another VMM.
+
+mod handover;
+mod lbr_switch;
+mod policy;
+mod rdpmc;
+mod runner;
+#[cfg(feature = "testing")]
+mod stand_in;
+mod stats;
+
+pub use handover::Handover;
+pub use lbr_switch::SavedLbrs;
+pub use policy::{Mode, Settings};
+pub use rdpmc::trap_rdpmc;
+pub use runner::{EngineAlone, Runner, StopHook};
+#[cfg(feature = "testing")]
+pub use stand_in::StandIn;
+pub use stats::{Counts, Stats};
