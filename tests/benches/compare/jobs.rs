@@ -146,6 +146,14 @@ impl Workshop {
 
     /// A VM that runs the jobs, under `perf record -b` if `recorded`.
     pub fn vm(&self, jobs: &[&Job], cpus: u32, recorded: bool) -> Vm {
+        let vpmu = if recorded { "lbr" } else { "off" };
+        let vm = Vm::linux(&self.kernel).dir(self.scratch.path());
+        let vm = vm.args(["--accel", "soft", "--vpmu", vpmu, "--cpus", &cpus.to_string()]);
+        self.with_jobs(vm, jobs, recorded)
+    }
+
+    /// Gives `vm` the jobs as its command.
+    pub fn with_jobs(&self, vm: Vm, jobs: &[&Job], recorded: bool) -> Vm {
         let perf = |number: usize| match recorded {
             true => {
                 let (scope, data) =
@@ -154,14 +162,7 @@ impl Workshop {
             }
             false => String::new(),
         };
-        let vpmu = if recorded { "lbr" } else { "off" };
-        let vm = Vm::linux(&self.kernel).dir(self.scratch.path());
-        vm.args(["--accel", "soft", "--vpmu", vpmu, "--cpus", &cpus.to_string()]).command([
-            "busybox",
-            "sh",
-            "-c",
-            &self.script(jobs, "/tmp/work", perf, ""),
-        ])
+        vm.command(["busybox", "sh", "-c", &self.script(jobs, "/tmp/work", perf, "")])
     }
 
     pub fn in_perfvisor(&self, jobs: &[&Job], cpus: u32, recorded: bool) -> Vec<Timing> {

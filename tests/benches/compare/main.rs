@@ -13,6 +13,7 @@ mod overhead;
 mod paired;
 mod programs;
 mod qemu;
+mod release;
 mod scaling;
 mod turns;
 
@@ -28,6 +29,7 @@ type Benchmark = fn(&mut Bench) -> Result<(), Missing>;
 const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("boot", boot::run),
     ("programs", programs::run),
+    ("release", release::run),
     ("callgrind", programs::callgrind),
     ("vcpus", scaling::vcpus),
     ("growth", scaling::growth),

@@ -34,6 +34,10 @@ impl fmt::Display for Spread {
     }
 }
 
+pub fn geometric_mean(values: &[f64]) -> f64 {
+    (values.iter().map(|value| value.ln()).sum::<f64>() / values.len() as f64).exp()
+}
+
 pub struct Bench {
     rounds: usize,
     missed_targets: usize,

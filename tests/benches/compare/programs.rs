@@ -6,7 +6,7 @@ use perfvisor_tests::{Kernel, Missing, Series, tool};
 
 use crate::jobs::{self, SAMPLE_HZ, Timing, Workshop};
 use crate::overhead;
-use crate::paired::{Bench, Spread};
+use crate::paired::{Bench, Spread, geometric_mean};
 
 const CALLGRIND: &str = "valgrind -q --tool=callgrind --collect-jumps=yes --trace-children=yes \
     --callgrind-out-file=/dev/null";
@@ -117,8 +117,4 @@ pub fn callgrind(bench: &mut Bench) -> Result<(), Missing> {
         5.0..,
     );
     Ok(())
-}
-
-fn geometric_mean(values: &[f64]) -> f64 {
-    (values.iter().map(|value| value.ln()).sum::<f64>() / values.len() as f64).exp()
 }
