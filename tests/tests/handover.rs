@@ -16,8 +16,6 @@ fn prepare(branch_rounds: u32, period: u32, hazards: &[&str]) -> Scratch {
     scratch.compile("hazards.c", &["-O1"]);
     let record = "perf record -N -B --no-bpf-event -e cycles:u";
     let mut script = [
-        // Otherwise a slow PMI handler makes Linux lower the sample rate.
-        ("steady", "echo 0 > /proc/sys/kernel/perf_cpu_time_max_percent".to_owned()),
         ("record", format!("{record} -c {period} -j any,u,save_type -o branches.data ./branches {branch_rounds}")),
         ("chains", format!("taskset 1 {record} -c 20011 --call-graph lbr -o chains.data ./chains 50")),
         ("exact", perf::count_loop_script(&perf::LOOP_EVENTS[..2])),

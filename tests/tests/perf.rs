@@ -13,8 +13,6 @@ const RECORD: &str =
     "perf record -e cycles:u -c 50021 -j any,u,save_type -o branches.data ./branches 200";
 const RECORD_CHAINS: &str =
     "taskset 1 perf record -e cycles:u -c 50021 --call-graph lbr -o chains.data ./chains 300";
-/// Without this, a loaded host makes Linux lower the sample rate.
-const KEEP_SAMPLES: &str = "echo 0 > /proc/sys/kernel/perf_cpu_time_max_percent";
 const LLVM: &str = "/usr/lib/llvm-19/bin";
 
 /// A guest's folder, with the workloads in it.
@@ -39,7 +37,6 @@ impl Workloads {
         Vm::linux(kernel)
             .args(["--accel", "soft", "--vpmu", vpmu, "--cpus", &cpus.to_string()])
             .dir(self.scratch.path())
-            .step("keep samples", KEEP_SAMPLES)
     }
 
     #[track_caller]
@@ -135,12 +132,22 @@ fn counts_and_samples(series: Series) {
             "kernel",
             "perf record -N -e cycles:k -c 20011 -j any,k,save_type -a -o kernel.data ./chains 100",
         )
+        .step(
+            "every",
+            "perf record -N -e instructions:u -c 20011 -b -o every.data ./counted_loop 05000000",
+        )
+        .step("nobody", "setpriv --reuid 65534 perf stat -a -e instructions:k true")
         .step("kallsyms", "cat /proc/kallsyms");
     let (run, banner) = finish(vm);
     assert_banner(&banner, 32);
     workloads.assert_branches(&run, 32);
     workloads.assert_chains(&run);
     perf::assert_exact_counts(&run.step("stat"), &perf::LOOP_EVENTS);
+    run.step("every").success();
+    let samples = PerfData::read(workloads.scratch.join("every.data")).unwrap().samples.len();
+    let due = 5_000_000 * perf::LOOP_EVENTS[0].1 as usize / 20011;
+    assert!(samples.abs_diff(due) * 100 <= due, "{samples} samples of {due}");
+    run.step("nobody").success().stderr_has("instructions:k");
     run.step("kernel").success();
     assert_kernel_branches(&workloads.scratch.join("kernel.data"), &run.step("kallsyms").stdout());
     assert_forgeries_are_caught(&workloads.branches, &workloads.scratch.join("branches.data"));
@@ -242,9 +249,7 @@ fn bolt_and_autofdo_accept_the_recording() {
     let flags = "-O2 -g -fno-pie -no-pie -fno-reorder-blocks-and-partition -Wl,--emit-relocs";
     let program = scratch.compile("branches.c", &flags.split(' ').collect::<Vec<_>>());
     let run = (Vm::linux(&kernel).args(["--accel", "soft", "--vpmu", "lbr"]).dir(scratch.path()))
-        .shell(&format!(
-            "{KEEP_SAMPLES}; perf record -e cycles:u -c 100003 -j any,u -o perf.data ./branches 500"
-        ))
+        .shell("perf record -e cycles:u -c 100003 -j any,u -o perf.data ./branches 500")
         .run();
     run.success();
     perf::assert_true_branches(&program, &scratch.join("perf.data"), 32);
@@ -284,7 +289,8 @@ fn perfs_own_branch_stack_test_passes() {
         .dir(scratch.path())
         .limit(Duration::from_secs(3600))
         .env("TEMPDIR", "/tmp")
-        .shell(r#"echo 30 > /proc/sys/kernel/perf_event_max_sample_rate && perf test -v "Check branch stack sampling" 2>&1"#)
+        .args(["--cmdline", "sysctl.kernel.perf_event_max_sample_rate=30"])
+        .shell(r#"perf test -v "Check branch stack sampling" 2>&1"#)
         .run();
     println!("{run}");
     run.success().stdout_has("Check branch stack sampling: Ok");

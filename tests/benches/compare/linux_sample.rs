@@ -40,7 +40,7 @@ fn measure(kernel: &Kernel, work: u32) -> Result<[f64; PARTS.len()], Missing> {
         let vm = format!(
             "$PERFVISOR --accel kvm --vpmu lbr --cpus 2 --kernel $KERNEL --stats-json {period}.json \
              --console {period}.console \
-             --cmdline 'quiet cryptomgr.notests sysctl.kernel.perf_cpu_time_max_percent=0' -- \
+             --cmdline quiet -- \
              perf record -N -B --no-bpf-event -e cycles:u -j any,u -c {period} -o {period}.data \
              ./branches {work}"
         );

@@ -139,8 +139,7 @@ fn a_later_boot_is_named_from_this_kallsyms_while_it_runs_perf(kernel: &Kernel, 
         .step("text", "grep -m1 ' _text$' /proc/kallsyms")
         .step(
             "perf",
-            "echo 0 > /proc/sys/kernel/perf_cpu_time_max_percent
-             perf record -e cycles:u -c 200003 -j any,u,save_type -o guest.data ./branches 1000",
+            "perf record -e cycles:u -c 200003 -j any,u,save_type -o guest.data ./branches 1000",
         )
         .run();
     boot.step("perf").success();

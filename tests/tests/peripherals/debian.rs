@@ -39,7 +39,7 @@ fn debian_boots_talks_profiles_and_survives_a_snapshot() {
         let listener = TcpListener::bind((Namespace::HOST, PORT)).unwrap();
         let mut guest = boot(&scratch, &kernel, &debian);
         send_files(&mut guest, &listener, &scratch);
-        guest.run("echo 0 > /proc/sys/kernel/perf_cpu_time_max_percent; insmod perfvisor.ko");
+        guest.run("insmod perfvisor.ko");
         guest.run("perf record -N -e cycles:u -c 50021 -b -o branches.data ./branches 200");
         guest.run("./vprof gpu stat hot.wgsl --json --groups 1 > stat.json");
 

@@ -18,7 +18,6 @@ fn build_initrd(scratch: &Scratch, turns: u32, period: u32) -> Result<PathBuf, M
         "#!/bin/busybox sh
         /bin/busybox --install -s /bin; export PATH=/bin
         mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t devtmpfs dev /dev; cd /tmp
-        echo 0 > /proc/sys/kernel/perf_cpu_time_max_percent
         perf record -N -B --no-bpf-event -e cycles:u -c {period} --call-graph lbr -o chains.data \
             chains {turns} & perf=$!
         until pidof chains | grep -q ' '; do sleep 0.1; done

@@ -8,6 +8,8 @@ use crate::layout::{CMDLINE, WARM_BOOT_FLAG};
 
 /// What a PC's firmware finds in [`WARM_BOOT_FLAG`] after a warm reset.
 const WARM_BOOT: u16 = 0x1234;
+/// Linux finds our PMIs slow, and would drop most samples with no word of it in the recording.
+const NO_THROTTLING: &str = "sysctl.kernel.perf_cpu_time_max_percent=0";
 
 /// How the guest marks a reset as the end of a panic.
 ///
@@ -51,6 +53,12 @@ pub fn with_linux_defaults(given: &str) -> (String, PanicSignal) {
         words.extend(["panic=-1", "reboot=panic_warm"]);
         panic_signal = PanicSignal::WarmReset;
     }
+    // With the throttle off, Linux refuses a new limit on the rate.
+    let limits =
+        ["sysctl.kernel.perf_cpu_time_max_percent=", "sysctl.kernel.perf_event_max_sample_rate="];
+    if limits.into_iter().flat_map(values).next().is_none() {
+        words.push(NO_THROTTLING);
+    }
     words.extend(Some(given).filter(|given| !given.is_empty()));
     (words.join(" "), panic_signal)
 }
@@ -77,12 +85,18 @@ mod tests {
     fn the_user_overrides_each_default() {
         let (console, panic) =
             ("console=ttyS0 earlycon=uart,io,0x3f8", "panic=-1 reboot=panic_warm");
+        let (all, perf) = (format!("{console} {panic} {NO_THROTTLING}"), NO_THROTTLING);
         let cases = [
-            ("", format!("{console} {panic}"), PanicSignal::WarmReset),
-            ("console=hvc0 reboot=k", format!("{panic} "), PanicSignal::WarmReset),
-            ("-- panic=1", format!("{console} {panic} "), PanicSignal::WarmReset),
-            ("quiet panic=5", format!("quiet {console} "), PanicSignal::None),
-            ("reboot=k,warm", format!("{console} "), PanicSignal::None),
+            ("", all.clone(), PanicSignal::WarmReset),
+            ("console=hvc0 reboot=k", format!("{panic} {perf} "), PanicSignal::WarmReset),
+            ("-- panic=1", format!("{all} "), PanicSignal::WarmReset),
+            ("quiet panic=5", format!("quiet {console} {perf} "), PanicSignal::None),
+            ("reboot=k,warm", format!("{console} {perf} "), PanicSignal::None),
+            (
+                "sysctl.kernel.perf_event_max_sample_rate=30",
+                format!("{console} {panic} "),
+                PanicSignal::WarmReset,
+            ),
         ];
         for (given, defaults, signal) in cases {
             assert_eq!(with_linux_defaults(given), (format!("{defaults}{given}"), signal));

@@ -18,9 +18,8 @@ use super::rows::Row;
 use crate::host::signals::Signals;
 
 pub const INITRAMFS: &str = "probe.cpio";
-/// An oops ends the run, the PMI handler may be slow, and the cipher self-tests would only take time.
-const CMDLINE: &str =
-    "loglevel=7 oops=panic sysctl.kernel.perf_cpu_time_max_percent=0 cryptomgr.notests";
+/// An oops ends the run, and the cipher self-tests would only take time.
+const CMDLINE: &str = "loglevel=7 oops=panic cryptomgr.notests";
 /// A guest that prints more than this is stopped, as one that hangs.
 const MAX_LOG_BYTES: u64 = 16 << 20;
 const POLL_INTERVAL: Duration = Duration::from_millis(20);

@@ -30,6 +30,8 @@ use crate::peripherals::add_virtio;
 
 /// The kernel's tests of its own ciphers are a large part of a short boot.
 const SKIP_SELF_TESTS: &str = "cryptomgr.notests";
+/// The guest is one user's, so perf is open to a command that drops root. PAPI looks at this too.
+const OPEN_PERF: &str = "sysctl.kernel.perf_event_paranoid=-1";
 const MAX_SERVER_DESCRIPTORS: u64 = 65_536;
 /// What the rest of the process may need, beside one for each vCPU and each share.
 const RESERVED_DESCRIPTORS: u64 = 128;
@@ -92,7 +94,7 @@ pub fn run(
 
     // Each byte on the console costs the guest several port accesses.
     let quiet = guest.console.is_none().then_some("quiet");
-    let cmdline = [Some(SKIP_SELF_TESTS), quiet, guest.cmdline.as_deref()];
+    let cmdline = [Some(SKIP_SELF_TESTS), Some(OPEN_PERF), quiet, guest.cmdline.as_deref()];
     let cmdline = cmdline.into_iter().flatten().collect::<Vec<_>>().join(" ");
     let initrd = Some(Payload { name: "the initramfs".into(), bytes: initramfs.into() });
     let mut instance = Instance::boot(config, Boot { kernel, initrd, cmdline })?;
