@@ -107,9 +107,10 @@ impl StackCounts {
         let mut modules = Vec::new();
         for (image, members) in by_image {
             let module = shared.symbols.module(shared.images.get(image), &*shared.memory);
-            let addresses: Vec<_> = members.iter().map(|&index| locations[index].address).collect();
-            for (index, name) in members.into_iter().zip(module.names(&addresses)) {
-                (locations[index].module, locations[index].name) = (Some(modules.len()), name);
+            for index in members {
+                let location = &mut locations[index];
+                location.module = Some(modules.len());
+                location.name = module.function(location.address);
             }
             modules.push(module);
         }

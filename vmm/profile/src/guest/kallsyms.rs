@@ -8,8 +8,6 @@
 //! [offsets, base] count, names, markers, ..., tokens, token index [offsets, base]
 //! ```
 
-use std::io::Write;
-
 use memchr::memmem;
 
 use super::kernel::IMAGE_WINDOW;
@@ -24,10 +22,28 @@ const PLAUSIBLE_COUNTS: std::ops::Range<u64> = 512..1 << 20;
 const ATTEMPTS: usize = 16;
 const LONGEST_TOKEN: usize = 128;
 const LONGEST_NAME: usize = 512;
-const LARGEST_OUTPUT: usize = 32 << 20;
+const LARGEST_OUTPUT: usize = 64 << 20;
 
-/// The kernel's functions, in the format of `/proc/kallsyms`.
-pub fn decode(image: &[u8]) -> Option<Vec<u8>> {
+/// A line of `/proc/kallsyms`.
+#[derive(Debug, PartialEq)]
+pub struct Symbol {
+    pub address: u64,
+    /// The letter that `nm` would print.
+    pub kind: u8,
+    pub name: String,
+}
+
+impl Symbol {
+    /// Marks of a section's start, and of the padding before a function, are no functions.
+    pub fn is_function(&self) -> bool {
+        let is_mark = matches!(&*self.name, "_text" | "_stext")
+            || self.name.starts_with("__pfx_")
+            || self.name.ends_with("_text_start");
+        b"tTwW".contains(&self.kind) && !is_mark
+    }
+}
+
+pub fn decode(image: &[u8]) -> Option<Vec<Symbol>> {
     memmem::find_iter(image, DIGITS).take(ATTEMPTS).find_map(|digits| {
         let tokens = Tokens::around(image, digits)?;
         let (count_at, names) = find_names(image, tokens.start)?;
@@ -35,7 +51,7 @@ pub fn decode(image: &[u8]) -> Option<Vec<u8>> {
         let addresses = [Some(tokens.index_end), count_at.checked_sub(size + 8)]
             .into_iter()
             .find_map(|offsets| addresses(image, offsets?, names.len()))?;
-        print(&addresses, &names, &tokens.texts)
+        expand(&addresses, &names, &tokens.texts)
     })
 }
 
@@ -109,19 +125,19 @@ fn addresses(image: &[u8], at: usize, count: usize) -> Option<Vec<u64>> {
     Some(offsets.map(address).collect())
 }
 
-fn print(addresses: &[u64], names: &[&[u8]], tokens: &[&[u8]]) -> Option<Vec<u8>> {
-    let (mut output, mut symbol) = (Vec::new(), Vec::new());
-    for (address, name) in addresses.iter().zip(names) {
-        symbol.clear();
-        let expanded = name.iter().flat_map(|&token| tokens[usize::from(token)]);
-        symbol.extend(expanded.take(LONGEST_NAME).take_while(|byte| byte.is_ascii_graphic()));
-        // The first letter is the symbol's type.
-        if let [kind @ (b't' | b'T' | b'w' | b'W'), name @ ..] = &symbol[..] {
-            writeln!(output, "{address:016x} {} {}", *kind as char, name.escape_ascii()).ok()?;
+fn expand(addresses: &[u64], names: &[&[u8]], tokens: &[&[u8]]) -> Option<Vec<Symbol>> {
+    let (mut symbols, mut size) = (Vec::new(), 0);
+    for (&address, name) in addresses.iter().zip(names) {
+        let expanded = name.iter().flat_map(|&token| tokens[usize::from(token)]).copied();
+        let mut letters = expanded.take(LONGEST_NAME).take_while(u8::is_ascii_graphic);
+        if let Some(kind) = letters.next() {
+            let name: String = letters.map(char::from).collect();
+            size += size_of::<Symbol>() + name.len();
+            symbols.push(Symbol { address, kind, name });
         }
-        (output.len() <= LARGEST_OUTPUT).then_some(())?;
+        (size <= LARGEST_OUTPUT).then_some(())?;
     }
-    Some(output)
+    Some(symbols)
 }
 
 #[cfg(test)]
@@ -161,10 +177,10 @@ mod tests {
     #[test]
     fn each_layout_is_decoded() {
         for (has_addresses_first, has_absolutes) in [(true, true), (false, true), (false, false)] {
-            let text = decode(&image(has_addresses_first, has_absolutes)).unwrap();
-            let text = String::from_utf8(text).unwrap();
-            assert_eq!(text.lines().count(), COUNT as usize);
-            assert_eq!(text.lines().nth(600), Some("ffffffff9a002580 T f600"));
+            let symbols = decode(&image(has_addresses_first, has_absolutes)).unwrap();
+            assert_eq!(symbols.len(), COUNT as usize);
+            let last = Symbol { address: BASE + 0x2580, kind: b'T', name: "f600".into() };
+            assert_eq!(symbols[600], last);
         }
     }
 
@@ -178,8 +194,7 @@ mod tests {
                 let at = random.usize(4096..image.len());
                 image[at] = random.u8(..);
             }
-            let lines = decode(&image).map_or(0, |text| memchr::memchr_iter(b'\n', &text).count());
-            assert!(lines <= image.len());
+            assert!(decode(&image).map_or(0, |symbols| symbols.len()) <= image.len());
         }
     }
 }

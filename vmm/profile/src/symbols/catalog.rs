@@ -119,7 +119,7 @@ impl Catalog {
         });
         let found = Found {
             path: entries.iter().min_by_key(|entry| !entry.has_code_bytes).map(|e| e.path.clone()),
-            table: tables.max_by_key(|table| (table.is_complete(), table.size())),
+            table: tables.max_by_key(|table| (table.is_complete, table.size())),
         };
         let tables = self.found.values().filter_map(|found| found.table.as_ref());
         if tables.map(Table::size).sum::<u64>() > TABLE_BUDGET {
@@ -159,7 +159,7 @@ impl Catalog {
 }
 
 fn is_complete(found: &Found) -> bool {
-    found.table.as_ref().is_some_and(Table::is_complete)
+    found.table.as_ref().is_some_and(|table| table.is_complete)
 }
 
 /// Opens a regular file. The guest may be able to put a FIFO, or a link to anything, in its place.

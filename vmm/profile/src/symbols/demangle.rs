@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 
 /// A short C++ symbol can stand for a name of any length, so output stops here.
-const LONGEST_NAME: usize = 2048;
+pub const LONGEST_NAME: usize = 2048;
 
 struct Bounded(String);
 

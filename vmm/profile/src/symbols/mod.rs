@@ -137,7 +137,7 @@ impl Sources {
             {
                 log::warn!("{path:?} is from another kernel than the guest's, and is not used");
             }
-            let own = || Some(Kallsyms::parse(&kallsyms::decode(&image)?).ok()?.table);
+            let own = || Some(Kallsyms::new(&kallsyms::decode(&image)?).ok()?.table);
             Kernel {
                 identity: id.unwrap_or(Identity::Digest(placement.text)),
                 kallsyms: given.map(|(_, copy)| copy.table.clone()).or_else(own),
@@ -159,10 +159,9 @@ pub struct Module {
 }
 
 impl Module {
-    /// The function at each linked address.
-    pub fn names(&self, addresses: &[u64]) -> Vec<Option<String>> {
-        let names = self.table.as_ref().and_then(|table| table.names(addresses));
-        names.unwrap_or_else(|| vec![None; addresses.len()])
+    /// The function at a linked address.
+    pub fn function(&self, address: u64) -> Option<String> {
+        self.table.as_ref()?.name(address)
     }
 
     /// The path, or what stands in for it. perf's tools match this to a file by the build id.
