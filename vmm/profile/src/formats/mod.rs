@@ -2,6 +2,7 @@
 
 mod folded;
 pub mod perf_data;
+pub mod perf_file;
 pub mod perf_samples;
 mod pprof;
 

@@ -11,13 +11,12 @@ use std::time::Instant;
 use rustc_hash::FxHashMap;
 use vpmu::{BranchKind, Ring};
 
-use super::perf_data::{MISC_KERNEL, MISC_USER, Record};
+use super::perf_file::{MISC_KERNEL, MISC_USER, PERF_RECORD_SAMPLE, Record};
 use crate::guest::page_of;
 use crate::images::{Frame, Image, ImageId, Images};
 use crate::recording::Sink;
 use crate::sampler::Sample;
 
-const PERF_RECORD_SAMPLE: u32 = 9;
 /// The most processes, mappings and unidentified pages that one file describes, together.
 const MOST_NOTES: usize = 1 << 18;
 const MOST_MAPPINGS_OF_A_PROCESS: usize = 1024;
