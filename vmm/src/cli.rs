@@ -3,15 +3,16 @@
 use std::path::PathBuf;
 use std::process;
 
-use clap::{ArgAction, Parser, Subcommand};
+use clap::{Arg, ArgAction, Args, Parser, Subcommand};
 
-use crate::command::{CommandOptions, fetch};
+use crate::command::{CommandOptions, RecordOptions, connector, fetch};
 use crate::config::{GuestOptions, MachineConfig};
 use crate::host::seccomp::Seccomp;
 use crate::{diagnostics, ending};
 
 const AFTER_HELP: &str = "\
 Examples:
+  perfvisor record -- ./prog                      Record a program's branches in perf.data
   perfvisor --vpmu lbr                            Run the built-in guest
   perfvisor --vpmu lbr --kernel K --initrd F      Boot a kernel, its console on this terminal
   perfvisor --vpmu lbr -- perf record -b ./prog   Run a host program in a guest
@@ -51,12 +52,14 @@ pub struct Cli {
 /// What Perfvisor can do besides running a guest.
 #[derive(Debug, Subcommand)]
 pub enum Tool {
+    /// Run a program, and write its branches to a perf.data for BOLT, AutoFDO or perf report
+    Record(Box<Record>),
     /// Boot a kernel on good and on faulty LBR hardware, and judge its sanity checks
     CheckKernel(crate::check_kernel::Options),
     /// Show a guest's CPUID table, or check anyone's
     #[command(subcommand)]
     Cpuid(crate::cpuid_tool::CpuidTool),
-    /// Pause, resume or save a running VM
+    /// Pause, resume or save a running VM, or run a command in it
     Ctl(crate::ctl::Options),
     /// List the faults that --vpmu lbr,fault=NAME can stage
     Faults,
@@ -81,12 +84,47 @@ pub enum Tool {
     },
     /// Print the manual page; `perfvisor man | man -l -` shows it
     Man,
+    #[command(name = connector::TOOL, hide = true)]
+    Connector { ports: Vec<u16> },
+}
+
+/// The options of `perfvisor record`: its own, and those of any COMMAND with other defaults.
+#[derive(Debug, Args)]
+#[command(args_override_self = true, mut_args(adapt_to_record))]
+#[command(
+    after_help = "It also takes the other options of `perfvisor -- COMMAND`, such as --share and --cpus."
+)]
+pub struct Record {
+    #[command(flatten)]
+    own: RecordOptions,
+    #[command(flatten)]
+    machine: MachineConfig,
+    #[command(flatten, next_help_heading = None)]
+    guest: GuestOptions,
+    #[command(flatten)]
+    command: CommandOptions,
+    #[arg(long, value_enum, default_value_t = Seccomp::On)]
+    seccomp: Seccomp,
+}
+
+fn adapt_to_record(argument: Arg) -> Arg {
+    match argument.get_id().as_str() {
+        "output" | "exact" | "count" => argument,
+        "command" => (argument.last(false).trailing_var_arg(true).required(true))
+            .value_name("PROGRAM")
+            .help("The program to record, with its arguments"),
+        "vpmu" => argument.default_value("lbr").hide(true),
+        // Each CPU counts for itself, so a program that moved between them would not repeat.
+        "cpus" => argument.default_value_if("exact", "true", "1").hide(true),
+        "accel" => argument.default_value_if("exact", "true", "soft").hide(true),
+        _ => argument.hide(true),
+    }
 }
 
 impl Cli {
     /// Parses the process's arguments. Bad ones end it as any other bad input does.
     pub fn parse_or_exit() -> Self {
-        Self::try_parse().unwrap_or_else(|error| {
+        Self::try_parse().map(Self::unfold_record).unwrap_or_else(|error| {
             if !error.use_stderr() {
                 error.exit();
             }
@@ -94,6 +132,14 @@ impl Cli {
             diagnostics::report(message.trim_start_matches("error: ").trim_end());
             process::exit(ending::FAILURE.into())
         })
+    }
+
+    /// Turns `perfvisor record` into the run of a COMMAND that it is.
+    fn unfold_record(self) -> Self {
+        let Some(Tool::Record(record)) = self.tool else { return self };
+        let Record { own, machine, guest, mut command, seccomp } = *record;
+        command.record = Some(own);
+        Self { machine, guest, command, tool: None, seccomp, verbose: self.verbose }
     }
 }
 

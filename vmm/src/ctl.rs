@@ -1,5 +1,6 @@
-//! `perfvisor ctl`: pauses, resumes or saves a running VM, through its API.
+//! `perfvisor ctl`: pauses, resumes or saves a running VM, or runs a command in it, through its API.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufReader, IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};
@@ -10,6 +11,7 @@ use snapshot::{FormatError, MAX_RAM_RUN, Reader};
 
 use crate::api::client::{self, Body};
 use crate::api::{Endpoint, paths};
+use crate::command::exec;
 use crate::ending::Ending;
 use crate::host::atomic_file::AtomicFile;
 
@@ -31,6 +33,12 @@ pub struct Options {
 
 #[derive(Debug, Subcommand)]
 enum Action {
+    /// Run another command beside the guest's COMMAND, with its directory and environment
+    Exec {
+        /// The program and its arguments
+        #[arg(required = true, trailing_var_arg = true)]
+        command: Vec<OsString>,
+    },
     /// Stop the guest and its clock
     Pause,
     /// Let a paused guest go on
@@ -45,6 +53,12 @@ enum Action {
 impl Options {
     pub fn run(&self) -> Result<Ending> {
         match &self.action {
+            Action::Exec { command } => {
+                return exec::run(
+                    self.post(paths::EXEC)?.into_inner().into_inner().into(),
+                    command,
+                );
+            }
             Action::Pause => drop(self.post(paths::PAUSE)?),
             Action::Resume => drop(self.post(paths::RESUME)?),
             Action::Snapshot { file } => {

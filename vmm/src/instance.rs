@@ -9,7 +9,7 @@ use sandbox::Role;
 use crate::boot::{Boot, Kernel};
 use crate::config::MachineConfig;
 use crate::ending::Ending;
-use crate::fleet::Fleet;
+use crate::fleet::{CommandLink, Fleet};
 use crate::gdb::Debugger;
 use crate::machine::{Console, Machine};
 use crate::stats::StatsOutput;
@@ -18,6 +18,8 @@ use crate::{diagnostics, peripherals, profilers};
 /// A VM that is ready to run. More devices can be added to its machine until it does.
 pub struct Instance {
     pub machine: Machine,
+    /// Whether the caller writes files once the guest has stopped, which the sandbox must allow.
+    pub has_files_to_write: bool,
     services: Services,
 }
 
@@ -28,16 +30,17 @@ struct Services {
 }
 
 impl Instance {
-    pub fn boot(config: &MachineConfig, boot: Boot) -> Result<Self> {
+    /// There is a `link` if the guest runs a COMMAND.
+    pub fn boot(config: &MachineConfig, boot: Boot, link: Option<CommandLink>) -> Result<Self> {
         let mut machine = Machine::new(config.spec(), &boot)?;
-        let services = attach(&mut machine, config, Some(&boot.kernel))?;
-        Ok(Self { machine, services })
+        let services = attach(&mut machine, config, Some(&boot.kernel), link)?;
+        Ok(Self { machine, has_files_to_write: false, services })
     }
 
     pub fn restore(config: &MachineConfig, file: impl BufRead + Seek) -> Result<Self> {
         let (machine, services) =
-            Machine::restore(config.spec(), file, |machine| attach(machine, config, None))?;
-        Ok(Self { machine, services })
+            Machine::restore(config.spec(), file, |machine| attach(machine, config, None, None))?;
+        Ok(Self { machine, has_files_to_write: false, services })
     }
 
     /// Where the host's profiler looks for names, if it is on.
@@ -48,7 +51,9 @@ impl Instance {
     /// Runs the guest to its end, and then writes the profiles.
     pub fn run(self, console: Console) -> Result<Ending> {
         let Services { fleet, debugger } = self.services;
-        let has_files = fleet.is_some() || debugger.as_ref().is_some_and(Debugger::has_file);
+        let has_files = self.has_files_to_write
+            || fleet.is_some()
+            || debugger.as_ref().is_some_and(Debugger::has_file);
         let role = if has_files { Role::MainWithFiles } else { Role::Main };
         let ending = self.machine.run(console, role);
         debugger.into_iter().for_each(|debugger| debugger.finish(&ending));
@@ -68,11 +73,12 @@ fn attach(
     machine: &mut Machine,
     config: &MachineConfig,
     kernel: Option<&Kernel>,
+    link: Option<CommandLink>,
 ) -> Result<Services> {
     let spec = machine.spec().clone();
     machine.set_timeout(config.timeout);
     machine.set_stats_output(StatsOutput::open(config.stats, config.stats_json.as_deref())?);
-    let fleet = Fleet::attach(machine, &config.fleet, kernel)?;
+    let fleet = Fleet::attach(machine, &config.fleet, kernel, link)?;
     profilers::plug_in(machine, &spec.profilers)?;
     peripherals::plug_in(machine, &spec)?;
     Ok(Services { fleet, debugger: Debugger::attach(machine, &config.gdb)? })

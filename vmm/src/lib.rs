@@ -81,6 +81,8 @@ fn run(cli: Cli) -> Result<Ending> {
         Some(Tool::GuestTools { folder }) => profilers::guest_tools::run(&folder),
         Some(Tool::Completions { shell }) => manual::completions(shell),
         Some(Tool::Man) => manual::man_page(),
+        Some(Tool::Connector { ports }) => command::connector::serve(&ports),
+        Some(Tool::Record(_)) => unreachable!("parsing has made it a COMMAND"),
         None if cli.command.is_given() => command::run(&cli.machine, &cli.guest, &cli.command),
         None => standalone::run(&cli.machine, &cli.guest),
     }

@@ -36,7 +36,7 @@ pub fn man_page() -> Result<Ending> {
         page += &verbatim(body);
     }
     page += ".SH TOOLS\n";
-    for tool in command.get_subcommands() {
+    for tool in command.get_subcommands().filter(|tool| !tool.is_hide_set()) {
         describe_tool(tool, &mut page)?;
     }
     print(&page, 0)

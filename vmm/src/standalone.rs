@@ -44,7 +44,7 @@ fn boot(config: &MachineConfig, options: &GuestOptions) -> Result<Instance> {
     };
     let initrd = options.initrd.as_deref().map(|path| Payload::read_initrd(path, config.memory));
     let cmdline = options.cmdline.clone().unwrap_or_default();
-    Instance::boot(config, Boot { kernel, initrd: initrd.transpose()?, cmdline })
+    Instance::boot(config, Boot { kernel, initrd: initrd.transpose()?, cmdline }, None)
 }
 
 fn restore(config: &MachineConfig, path: &Path) -> Result<Instance> {

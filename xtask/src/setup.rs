@@ -35,8 +35,9 @@ const PACKAGES: &[&str] = &[
     "xz-utils",
     "zstd",
 ];
-/// Programs that are only taken out of their packages. Installing Prometheus would start a server.
-const UNPACKED_TOOLS: [(&str, &[&str]); 2] = [
+/// Programs that are only taken out of their packages. Installing nginx or Prometheus would start a server.
+const UNPACKED_TOOLS: [(&str, &[&str]); 3] = [
+    ("nginx", &["usr/sbin/nginx"]),
     ("prometheus", &["usr/bin/prometheus", "usr/bin/promtool"]),
     ("golang-1.19-go", &["usr/lib/go-1.19/pkg/tool/linux_amd64/pprof"]),
 ];

@@ -3,22 +3,27 @@
 //! It brings up the link to the host, mounts the host's files, runs one command and reports how it
 //! ended. The host then stops the machine.
 
+mod children;
 mod command;
 mod devices;
 mod error;
+mod exec;
+mod ports;
+mod recorder;
 mod root;
+mod session;
 mod streams;
 mod system;
+mod worker;
 
 use std::io::BufReader;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::thread;
 
-use link::{CONSOLE_PREFIX, Link, Message};
+use link::{CONSOLE_PREFIX, Link};
 
-use crate::error::{Context, Failure, Result};
-use crate::streams::Streams;
+use crate::error::{Context, Result};
 
 fn main() -> ExitCode {
     // Anywhere else, it would mount over the system and kill every process.
@@ -42,18 +47,10 @@ fn serve() -> Result<()> {
     let link = Arc::new(Link::guest(port.try_clone().context("cannot duplicate the port")?));
     let mut reader = BufReader::new(port);
 
-    link.send(Message::Ready).context("cannot reach the host")?;
-    let Message::Start(job) = link.receive(&mut reader).context("cannot hear the host")? else {
-        return Err(Failure::new("the host sent no command"));
-    };
+    let job = command::ask_for_job(&link, &mut reader)?;
     let outcome = root::enter(&job).and_then(|host_devices| {
         system::configure(&job)?;
-        let streams = Streams::new(&job, &host_devices).context("cannot make the streams")?;
-        command::run(&job, streams, &link, reader)
+        session::run(job, host_devices, &link, reader)
     });
-    let exit = match outcome {
-        Ok(status) => Message::Exit { status, failure: None },
-        Err(Failure { status, message }) => Message::Exit { status, failure: Some(message) },
-    };
-    link.send(exit).context("cannot reach the host")
+    command::report(&link, outcome)
 }

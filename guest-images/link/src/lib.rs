@@ -1,17 +1,24 @@
 //! What Perfvisor and its guest init say to each other, over one byte stream.
 //!
 //! The init says [`Message::Ready`], the host answers with a [`Job`], and the init ends with
-//! [`Message::Exit`]. In between, the command's standard streams share the link. Both ends come from
-//! one build, so the format has no version.
+//! [`Message::Exit`]. In between, the command's standard streams share the link with any
+//! [`Connection`]s. Both ends come from one build, so the format has no version.
 
+mod blocking;
+mod connection;
+mod flow;
 mod link;
 mod message;
 #[cfg(test)]
 mod tests;
 mod wire;
 
+pub use blocking::Blocking;
+pub use connection::{Connection, MAX_CONNECTIONS};
 pub use link::Link;
-pub use message::{Carrier, Job, Message, Mount, Stream, WindowSize};
+pub use message::{
+    Carrier, Job, KernelLayout, LoadedModule, Message, Mount, Stream, Target, WindowSize,
+};
 
 /// The virtio-fs tag of the host's files.
 pub const FILE_SYSTEM_TAG: &str = "perfvisor";

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use crate::wire::{Wire, malformed, wire_struct};
 
-/// One of the command's standard streams.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A run of bytes that shares the link with others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Stream {
     /// From the host to the command.
     Input,
@@ -16,6 +16,41 @@ pub enum Stream {
     Output,
     /// From the command to the host.
     Error,
+    /// From the recorder to the host: the records of a `perf.data` file.
+    Samples,
+    /// Both ways: the [`Connection`](crate::Connection) with this number.
+    Connection(u64),
+}
+
+/// What a connection leads to, at the end that accepts it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Target {
+    /// In the guest, this TCP port of its loopback. On the host, the one that it is forwarded to.
+    Port(u16),
+    /// The init, which speaks a link of its own on the connection, and runs one more command.
+    Exec,
+}
+
+/// Where the guest's kernel is, which the host needs to name its functions.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct KernelLayout {
+    /// The physical address of its code.
+    pub start: u64,
+    /// The last physical address of its data.
+    pub last: u64,
+    /// The modules that are loaded.
+    pub modules: Vec<LoadedModule>,
+}
+
+/// A line of `/proc/modules`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LoadedModule {
+    /// Its name.
+    pub name: String,
+    /// The linear address of its code.
+    pub address: u64,
+    /// The size of all its parts.
+    pub size: u64,
 }
 
 /// What kind of file a stream is in the guest. Programs act on it, so it follows the host's kind.
@@ -77,6 +112,10 @@ pub struct Job {
     pub merges_errors: bool,
     /// The time since the epoch. The RTC is only good to a second, which is too little for `make`.
     pub now: Duration,
+    /// The `perf_event_attr` to record the command with, if it is recorded.
+    pub perf_event: Option<Vec<u8>>,
+    /// The TCP ports of the guest's loopback that lead to the host.
+    pub forwarded_ports: Vec<u16>,
 }
 
 /// Anything but the traffic of the streams.
@@ -90,6 +129,10 @@ pub enum Message {
     Signal(u8),
     /// To the guest: the terminal has changed its size.
     Resize(WindowSize),
+    /// To either end: a connection begins. It must be accepted before the next message is received.
+    Connect(u64, Target),
+    /// To the host: the recording begins, under this kernel.
+    Recording(KernelLayout),
     /// To the host: the command has left its input, a file, at this position.
     InputOffset(u64),
     /// To the host: the streams have ended, and the files are written.
@@ -107,6 +150,8 @@ pub(crate) enum Frame {
     Data(Stream, Vec<u8>),
     /// The sender has no more.
     End(Stream),
+    /// The sender's source has failed, so there may have been more.
+    Reset(Stream),
     /// The receiver has passed on this many bytes, so as many more may come.
     Credit(Stream, u32),
     /// The receiver can pass on no more.
@@ -127,17 +172,47 @@ wire_struct!(Job {
     output,
     terminal,
     merges_errors,
-    now
+    now,
+    perf_event,
+    forwarded_ports
 });
+wire_struct!(KernelLayout { start, last, modules });
+wire_struct!(LoadedModule { name, address, size });
 
 impl Wire for Stream {
     fn put(&self, out: &mut Vec<u8>) {
-        out.push(*self as u8);
+        match *self {
+            Self::Input => out.push(0),
+            Self::Output => out.push(1),
+            Self::Error => out.push(2),
+            Self::Samples => out.push(3),
+            Self::Connection(number) => (4u8, number).put(out),
+        }
     }
 
     fn take(input: &mut &[u8]) -> io::Result<Self> {
-        let index = usize::from(u8::take(input)?);
-        [Self::Input, Self::Output, Self::Error].get(index).copied().ok_or_else(malformed)
+        match u8::take(input)? {
+            4 => u64::take(input).map(Self::Connection),
+            index => Self::LASTING.get(usize::from(index)).copied().ok_or_else(malformed),
+        }
+    }
+}
+
+impl Stream {
+    /// Those that last as long as the link.
+    pub(crate) const LASTING: [Self; 4] = [Self::Input, Self::Output, Self::Error, Self::Samples];
+}
+
+impl Wire for Target {
+    fn put(&self, out: &mut Vec<u8>) {
+        match *self {
+            Self::Port(port) => Some(port).put(out),
+            Self::Exec => None::<u16>.put(out),
+        }
+    }
+
+    fn take(input: &mut &[u8]) -> io::Result<Self> {
+        Ok(<Option<u16> as Wire>::take(input)?.map_or(Self::Exec, Self::Port))
     }
 }
 
@@ -162,6 +237,9 @@ const END: u8 = 6;
 const CREDIT: u8 = 7;
 const REFUSE: u8 = 8;
 const INPUT_OFFSET: u8 = 9;
+const RESET: u8 = 10;
+const CONNECT: u8 = 11;
+const RECORDING: u8 = 12;
 
 impl Wire for Frame {
     fn put(&self, out: &mut Vec<u8>) {
@@ -174,6 +252,10 @@ impl Wire for Frame {
             Self::Message(Message::Start(job)) => tagged(out, START, job),
             Self::Message(Message::Signal(signal)) => tagged(out, SIGNAL, signal),
             Self::Message(Message::Resize(size)) => tagged(out, RESIZE, size),
+            Self::Message(Message::Connect(number, target)) => {
+                tagged(out, CONNECT, &(*number, *target))
+            }
+            Self::Message(Message::Recording(kernel)) => tagged(out, RECORDING, kernel),
             Self::Message(Message::InputOffset(offset)) => tagged(out, INPUT_OFFSET, offset),
             Self::Message(Message::Exit { status, failure }) => {
                 tagged(out, EXIT, status);
@@ -184,6 +266,7 @@ impl Wire for Frame {
                 out.extend_from_slice(bytes);
             }
             Self::End(stream) => tagged(out, END, stream),
+            Self::Reset(stream) => tagged(out, RESET, stream),
             Self::Credit(stream, bytes) => tagged(out, CREDIT, &(*stream, *bytes)),
             Self::Refuse(stream) => tagged(out, REFUSE, stream),
         }
@@ -195,6 +278,8 @@ impl Wire for Frame {
             START => Self::Message(Message::Start(Wire::take(input)?)),
             SIGNAL => Self::Message(Message::Signal(Wire::take(input)?)),
             RESIZE => Self::Message(Message::Resize(Wire::take(input)?)),
+            CONNECT => Self::Message(Message::Connect(Wire::take(input)?, Wire::take(input)?)),
+            RECORDING => Self::Message(Message::Recording(Wire::take(input)?)),
             INPUT_OFFSET => Self::Message(Message::InputOffset(Wire::take(input)?)),
             EXIT => {
                 let (status, failure) = Wire::take(input)?;
@@ -202,6 +287,7 @@ impl Wire for Frame {
             }
             DATA => Self::Data(Wire::take(input)?, std::mem::take(input).to_vec()),
             END => Self::End(Wire::take(input)?),
+            RESET => Self::Reset(Wire::take(input)?),
             CREDIT => Self::Credit(Wire::take(input)?, Wire::take(input)?),
             REFUSE => Self::Refuse(Wire::take(input)?),
             _ => return Err(malformed()),

@@ -1,7 +1,8 @@
 //! Both ends of a link, joined by a socket pair.
 
 use std::ffi::OsString;
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
@@ -15,6 +16,7 @@ use crate::*;
 struct End {
     link: Arc<Link>,
     messages: mpsc::Receiver<io::Result<Message>>,
+    connections: mpsc::Receiver<Option<Connection>>,
 }
 
 impl End {
@@ -22,8 +24,20 @@ impl End {
         let link = Arc::new(make(socket.try_clone().unwrap()));
         let (sender, messages) = mpsc::channel();
         let receiver = Arc::clone(&link);
-        thread::spawn(move || while sender.send(receiver.receive(&mut socket)).is_ok() {});
-        Self { link, messages }
+        let (acceptor, connections) = mpsc::channel();
+        thread::spawn(move || {
+            loop {
+                match receiver.receive(&mut socket) {
+                    Ok(Message::Connect(number, _)) => _ = acceptor.send(receiver.accept(number)),
+                    message => {
+                        if sender.send(message).is_err() {
+                            break;
+                        }
+                    }
+                }
+            }
+        });
+        Self { link, messages, connections }
     }
 
     fn next(&self) -> io::Result<Message> {
@@ -56,6 +70,8 @@ fn a_job_arrives_as_it_was_sent() {
         terminal: Some(WindowSize { rows: 24, columns: 80 }),
         merges_errors: true,
         now: Duration::new(1_700_000_000, 123),
+        perf_event: Some(vec![1, 2, 3]),
+        forwarded_ports: vec![80, 65_535],
     };
     host.link.send(Message::Start(job.clone())).unwrap();
     assert_eq!(guest.next().unwrap(), Message::Start(job));
@@ -107,11 +123,68 @@ fn malformed_frames_are_errors() {
         &[0xFF, 0xFF, 0xFF, 0xFF],
         &[0, 0, 0, 0],
         &[1, 0, 0, 0, 99],
-        &[2, 0, 0, 0, 6, 3],
+        &[2, 0, 0, 0, 6, 5],
         &[5, 0, 0, 0, 1, 0xFF, 0xFF, 0xFF, 0xFF],
     ];
     for frame in frames {
         let error = Link::host(io::sink()).receive(&mut frame.chain(io::repeat(0))).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::InvalidData, "{frame:?}");
     }
+}
+
+/// The peer of a socket that `connection` carries.
+fn peer_of(connection: Connection) -> TcpStream {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let peer = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    let (socket, _) = listener.accept().unwrap();
+    thread::spawn(move || connection.carry(socket));
+    peer
+}
+
+fn client_and_server(host: &End, guest: &End) -> (TcpStream, TcpStream) {
+    let client = peer_of(host.link.connect(Target::Port(80)).unwrap());
+    (client, peer_of(guest.connections.recv().unwrap().unwrap()))
+}
+
+#[test]
+fn each_direction_of_a_connection_ends_by_itself() {
+    let (host, guest) = host_and_guest();
+    let (mut client, mut server) = client_and_server(&host, &guest);
+    client.write_all(b"question").unwrap();
+    client.shutdown(Shutdown::Write).unwrap();
+    assert_eq!(io::read_to_string(&server).unwrap(), "question");
+    server.write_all(b"answer").unwrap();
+    drop(server);
+    assert_eq!(io::read_to_string(&client).unwrap(), "answer");
+}
+
+#[test]
+fn a_connection_that_is_cut_short_does_not_look_whole() {
+    let (host, guest) = host_and_guest();
+    let assert_reset = |client| {
+        assert_eq!(io::read_to_string(client).unwrap_err().kind(), ErrorKind::ConnectionReset);
+    };
+    let (client, server) = client_and_server(&host, &guest);
+    rustix::net::sockopt::set_socket_linger(&server, Some(Duration::ZERO)).unwrap();
+    drop(server);
+    assert_reset(client);
+
+    let client = peer_of(host.link.connect(Target::Exec).unwrap());
+    drop(guest.connections.recv().unwrap());
+    assert_reset(client);
+
+    let (client, _server) = client_and_server(&host, &guest);
+    host.link.close();
+    assert_reset(client);
+}
+
+#[test]
+fn a_guest_gets_only_so_many_connections_and_no_number_twice() {
+    let (host, guest) = host_and_guest();
+    let mut accepted = Vec::new();
+    for number in (0..2 * MAX_CONNECTIONS as u64).map(|index| index.saturating_sub(9)) {
+        guest.link.send(Message::Connect(number, Target::Port(1))).unwrap();
+        accepted.extend(host.connections.recv().unwrap().map(|connection| (number, connection)));
+    }
+    assert!(accepted.iter().map(|(number, _)| *number).eq(0..MAX_CONNECTIONS as u64));
 }

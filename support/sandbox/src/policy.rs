@@ -32,7 +32,7 @@ pub enum Role {
     Network,
     /// Serves the host's files to a guest.
     FileServer,
-    /// Talks to the guest's init, and carries the command's streams.
+    /// Talks to the guest's init, and carries the command's streams, connections and samples.
     Command,
     /// Collects samples, and reads symbols.
     Profiler,
@@ -54,9 +54,17 @@ impl Role {
             Self::Disk => vec![streams(), disk()],
             Self::Network => vec![streams(), ioctls(&[libc::TUNSETOFFLOAD])],
             Self::FileServer => vec![streams(), file_server()],
-            Self::Command => vec![streams(), threads(), command()],
+            Self::Command => vec![streams(), threads(), command(), connections(), ports()],
             Self::Profiler => vec![symbols()],
-            Self::Api => vec![streams(), threads(), server(), symbols(), scratch_files(), save()],
+            Self::Api => vec![
+                streams(),
+                threads(),
+                server(),
+                symbols(),
+                scratch_files(),
+                save(),
+                connections(),
+            ],
             Self::Debugger => vec![streams(), server(), debugger()],
         };
         [memory(), waiting(), signals(), ending(), own.concat()].concat()
@@ -218,15 +226,28 @@ fn file_server() -> Vec<Rule> {
     .concat()
 }
 
-/// The terminal's modes and size, SIGWINCH, and where standard input stands.
+/// The terminal's modes and size, SIGWINCH, where standard input stands, and a recording's file.
 fn command() -> Vec<Rule> {
     [
         ioctls(&[libc::TCGETS, libc::TCGETS2, libc::TIOCGWINSZ, libc::TIOCGPGRP]),
-        any(&[fstat, getpgrp, getpgid, shutdown]),
+        any(&[fstat, getpgrp, getpgid, pwrite64]),
         one_of(lseek, 0, &[STDIN_FILENO]),
         one_of(socketpair, 0, &[libc::AF_UNIX]),
     ]
     .concat()
+}
+
+/// Carrying a socket that is connected already.
+fn connections() -> Vec<Rule> {
+    let options = [(libc::IPPROTO_TCP, libc::TCP_NODELAY), (libc::SOL_SOCKET, libc::SO_LINGER)];
+    let options = options.map(|(level, name)| Rule::new(setsockopt).with(1, level).with(2, name));
+    [options.into(), any(&[shutdown])].concat()
+}
+
+/// Getting sockets from a listener of `--publish`, and from the process that serves `--forward`.
+fn ports() -> Vec<Rule> {
+    let error = Rule::new(getsockopt).with(1, libc::SOL_SOCKET).with(2, libc::SO_ERROR);
+    [vec![error], any(&[accept4, recvmsg])].concat()
 }
 
 /// Reading the host's programs, copying their symbols to memfds, and spooling samples.
@@ -252,7 +273,7 @@ fn scratch_files() -> Vec<Rule> {
 
 /// Writing a new file, and renaming it over an old one.
 fn replace_files() -> Vec<Rule> {
-    [scratch_files(), any(&[fdatasync, renameat, renameat2])].concat()
+    [scratch_files(), any(&[fsync, fdatasync, linkat, renameat, renameat2])].concat()
 }
 
 /// Taking clients from a socket that already listens.

@@ -19,7 +19,7 @@ mod symbols;
 
 pub use formats::perf_data::BranchProfile;
 pub use formats::perf_file;
-pub use guest::kallsyms::decode as decode_kallsyms;
+pub use guest::kallsyms;
 pub use guest::kernel::build_id as kernel_build_id;
 pub use guest::{Memory, Paging, Registers};
 pub use label::{Label, LabelError};

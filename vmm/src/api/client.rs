@@ -23,7 +23,7 @@ const MOST_HEADERS: usize = 32;
 /// The body of a response. Its limit is the length that the server announced.
 pub type Body = Take<BufReader<Connection>>;
 
-/// Sends an empty POST. An answer other than 200 is an error, in the server's words.
+/// Sends an empty POST. A refusal is an error, in the server's words.
 pub fn post(endpoint: &Endpoint, token_file: Option<&Path>, path: &str) -> Result<Body> {
     let token = token_file.map(Token::read).transpose()?;
     let socket = match endpoint {
@@ -40,7 +40,9 @@ pub fn post(endpoint: &Endpoint, token_file: Option<&Path>, path: &str) -> Resul
     request.extend(token.map(|token| format!("authorization: {}\r\n", token.authorization())));
     connection.write_all((request + "\r\n").as_bytes()).context("cannot send the request")?;
 
-    let (mut input, mut head) = (BufReader::new(connection).take(LONGEST_HEAD), Vec::new());
+    // Nothing past the head is read ahead, since the caller may go on with the bare socket.
+    let mut input = BufReader::with_capacity(1, connection).take(LONGEST_HEAD);
+    let mut head = Vec::new();
     while !head.ends_with(b"\r\n\r\n") {
         let count = input.read_until(b'\n', &mut head).context("the VM did not answer")?;
         ensure!(count != 0, "the VM ended without an answer, or {endpoint} is not its API");
@@ -50,7 +52,7 @@ pub fn post(endpoint: &Endpoint, token_file: Option<&Path>, path: &str) -> Resul
     let length = response.headers().get(header::CONTENT_LENGTH);
     input.set_limit(length.and_then(|text| text.to_str().ok()?.parse().ok()).unwrap_or(0));
     match response.status() {
-        StatusCode::OK => Ok(input),
+        StatusCode::OK | StatusCode::SWITCHING_PROTOCOLS => Ok(input),
         StatusCode::UNAUTHORIZED => bail!("the VM wants its token; give --api-token-file its file"),
         status => {
             let mut reason = Vec::new();

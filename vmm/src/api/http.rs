@@ -1,6 +1,7 @@
 //! One request and its response. The protocol is ureq-proto's; the limits are ours.
 
 use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use ureq_proto::http::header::{self, HeaderName};
@@ -17,6 +18,8 @@ const RESPONSE_TIME: Duration = Duration::from_secs(30);
 const LONGEST_HEAD: usize = 16 << 10;
 const LONGEST_BODY: u64 = 1 << 20;
 const CHUNK: usize = 4096;
+const UPGRADE: &str =
+    "HTTP/1.1 101 Switching Protocols\r\nconnection: upgrade\r\nupgrade: perfvisor\r\n\r\n";
 
 pub struct Request<'a> {
     message: http::Request<Vec<u8>>,
@@ -56,6 +59,8 @@ pub struct Response {
     head: Box<http::response::Builder>,
     body: Body,
     is_unhurried: bool,
+    /// Takes the socket over, once the head has been sent.
+    successor: Option<Box<dyn FnOnce(OwnedFd)>>,
     _permit: Option<Permit>,
 }
 
@@ -71,11 +76,22 @@ impl Response {
             .header(header::CONTENT_LENGTH, length)
             .header(header::X_CONTENT_TYPE_OPTIONS, "nosniff")
             .header(header::CONNECTION, "close");
-        Self { head: Box::new(head), body: Box::new(write), is_unhurried: false, _permit: None }
+        Self {
+            head: Box::new(head),
+            body: Box::new(write),
+            is_unhurried: false,
+            successor: None,
+            _permit: None,
+        }
     }
 
     pub fn bytes(content_type: &str, body: Vec<u8>) -> Self {
         Self::stream(content_type, body.len() as u64, move |out| out.write_all(&body))
+    }
+
+    /// Leaves HTTP, and gives the socket to `successor`.
+    pub fn upgrade(successor: impl FnOnce(OwnedFd) + 'static) -> Self {
+        Self { successor: Some(Box::new(successor)), ..Self::bytes("", Vec::new()) }
     }
 
     /// A line for a person to read.
@@ -107,8 +123,13 @@ pub fn serve(
 ) -> io::Result<()> {
     match receive(&mut connection) {
         Ok((message, reply)) => {
-            let response = answer(&Request { message, connection: &connection });
+            let mut response = answer(&Request { message, connection: &connection });
             connection.allow(RESPONSE_TIME);
+            if let Some(successor) = response.successor.take() {
+                connection.write_all(UPGRADE.as_bytes())?;
+                successor(connection.into());
+                return Ok(());
+            }
             if response.is_unhurried {
                 connection.allow_each(RESPONSE_TIME);
             }

@@ -44,7 +44,7 @@ pub fn run(series: Option<&str>) -> Result<Ending> {
 }
 
 /// Caches the current kernel of `series` unless it is there already, and returns its image.
-fn fetch_kernel(series: Option<&str>) -> Result<PathBuf> {
+pub fn fetch_kernel(series: Option<&str>) -> Result<PathBuf> {
     let cache = cache_folder()?;
     let (_turn, work) =
         claim(&cache).with_context(|| format!("cannot write to the cache {}", cache.display()))?;

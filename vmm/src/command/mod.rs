@@ -1,17 +1,23 @@
 //! `-- COMMAND`: boots Linux with the host's files, and runs a host program in it.
 
+pub mod connector;
 mod console;
+pub mod exec;
 pub mod fetch;
 mod headers;
 mod initramfs;
 mod job;
 mod kernel;
 mod modules;
+mod names;
+mod ports;
+mod record;
 mod session;
 mod streams;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
@@ -19,8 +25,12 @@ use devices::virtio::Port;
 use devices::virtio::fs::{FileSystem, Limits};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+pub use self::record::RecordOptions;
+
 use self::console::Transcript;
-use self::session::Session;
+use self::names::Names;
+use self::ports::PortOptions;
+use self::session::{Attachments, Session};
 use crate::boot::{Boot, Format, Kernel, Payload};
 use crate::config::{GuestOptions, MachineConfig};
 use crate::ending::Ending;
@@ -33,7 +43,7 @@ const SKIP_SELF_TESTS: &str = "cryptomgr.notests";
 /// The guest is one user's, so perf is open to a command that drops root. PAPI looks at this too.
 const OPEN_PERF: &str = "sysctl.kernel.perf_event_paranoid=-1";
 const MAX_SERVER_DESCRIPTORS: u64 = 65_536;
-/// What the rest of the process may need, beside one for each vCPU and each share.
+/// What the rest of the process may need, beside those of the vCPUs, the shares and the ports.
 const RESERVED_DESCRIPTORS: u64 = 128;
 const MIN_SERVER_DESCRIPTORS: u64 = 32;
 /// Linux needs more than this to remember a file, so only a hostile guest meets the limit.
@@ -49,6 +59,13 @@ pub struct CommandOptions {
     /// Where the kernel's modules are [default: the lib/modules that goes with its boot folder]
     #[arg(long, value_name = "DIR", requires = "command")]
     modules: Option<PathBuf>,
+
+    #[command(flatten)]
+    ports: PortOptions,
+
+    /// Present under `perfvisor record`.
+    #[arg(skip)]
+    pub record: Option<RecordOptions>,
 
     /// A host program to run in the guest, which can read the host's files and write to the current
     /// directory
@@ -68,10 +85,18 @@ pub fn run(
     guest: &GuestOptions,
     options: &CommandOptions,
 ) -> Result<Ending> {
+    let destination = options.record.as_ref().map(|record| record.prepare(config)).transpose()?;
     let (exports, mut job) = job::plan(&options.command, &options.share)?;
+    job.forwarded_ports = options.ports.forwarded_ports();
     let stdio = streams::choose_carriers(&mut job)?;
-    let limits = server_limits(config, job.mounts.len())?;
-    let kernel_path = guest.kernel.clone().map_or_else(kernel::find_default, Ok)?;
+    let limits = server_limits(config, job.mounts.len() + options.ports.descriptors())?;
+    let ports = options.ports.open()?;
+    let kernel_path = match guest.kernel.clone().map_or_else(kernel::find_default, Ok) {
+        Err(_) if options.record.is_some() => {
+            fetch::fetch_kernel(None).context("there is no kernel to run the program on")?
+        }
+        found => found?,
+    };
     log::info!("the kernel is {}", kernel_path.display());
     let kernel = Kernel::read(&kernel_path)?;
     ensure!(
@@ -94,10 +119,19 @@ pub fn run(
 
     // Each byte on the console costs the guest several port accesses.
     let quiet = guest.console.is_none().then_some("quiet");
-    let cmdline = [Some(SKIP_SELF_TESTS), Some(OPEN_PERF), quiet, guest.cmdline.as_deref()];
+    let repeats =
+        options.record.as_ref().is_some_and(|record| record.exact).then_some("norandmaps");
+    let cmdline =
+        [Some(SKIP_SELF_TESTS), Some(OPEN_PERF), quiet, repeats, guest.cmdline.as_deref()];
     let cmdline = cmdline.into_iter().flatten().collect::<Vec<_>>().join(" ");
     let initrd = Some(Payload { name: "the initramfs".into(), bytes: initramfs.into() });
-    let mut instance = Instance::boot(config, Boot { kernel, initrd, cmdline })?;
+    let mut attachments = Attachments { ports, ..Attachments::default() };
+    let link = Some(attachments.offered_link.clone());
+    let mut instance = Instance::boot(config, Boot { kernel, initrd, cmdline }, link)?;
+    let recording = destination.as_ref().map(|to| to.begin(&mut job, &instance.machine, &modules));
+    let recording = recording.transpose()?;
+    attachments.recorder = recording.as_ref().map(record::Recording::recorder);
+    instance.has_files_to_write = recording.is_some();
 
     let (port, socket) = Port::new().context("cannot create a socket pair")?;
     add_virtio(&mut instance.machine, port)?;
@@ -110,16 +144,19 @@ pub fn run(
     let transcript = Transcript::default();
     let output = Box::new(transcript.writer(guest.console.as_deref().map(create).transpose()?));
 
-    let session = Session::start(socket, job, instance.machine.stopper())?;
+    let stopper = instance.machine.stopper();
+    let stop = Arc::new(move |ending| stopper.stop(ending));
+    let session = Session::start(socket.into(), job, attachments, stop)?;
     instance.machine.offer_signals(session.signal_handler());
     let ending = instance.run(Console { output, reads_stdin: false });
     session.finish();
+    recording.map(|recording| recording.finish(Names::default())).transpose()?;
     Ok(transcript.explain(ending?))
 }
 
 /// Raises our limit on descriptors as far as is of use, and gives the file server most of them.
-fn server_limits(config: &MachineConfig, shares: usize) -> Result<Limits> {
-    let reserved = RESERVED_DESCRIPTORS + u64::from(config.cpus) + shares as u64;
+fn server_limits(config: &MachineConfig, others: usize) -> Result<Limits> {
+    let reserved = RESERVED_DESCRIPTORS + u64::from(config.cpus) + others as u64;
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     let allowed = maximum.unwrap_or(u64::MAX).min(MAX_SERVER_DESCRIPTORS + reserved);
     let needed = reserved + MIN_SERVER_DESCRIPTORS;

@@ -20,6 +20,8 @@ const BUILT_IN_LIST: &str = "modules.builtin";
 pub struct Module {
     pub name: String,
     pub image: Vec<u8>,
+    /// Its file, if it is one of the kernel's own.
+    pub path: Option<PathBuf>,
 }
 
 /// The modules to load under `kernel`, each after those that it depends on: those that
@@ -63,7 +65,11 @@ pub fn driver(kernel: &Path, release: Option<&str>, chosen: Option<&Path>) -> Re
             driver::HEADERS_LINK
         );
     };
-    Ok(Module { name: driver::MODULE_NAME.into(), image: driver::obtain(release, &folder)? })
+    Ok(Module {
+        name: driver::MODULE_NAME.into(),
+        image: driver::obtain(release, &folder)?,
+        path: None,
+    })
 }
 
 fn find_folder(
@@ -153,7 +159,11 @@ impl Collector<'_> {
         for dependency in field("depends=").unwrap_or_default().split_terminator(',') {
             self.add(&dependency.replace('-', "_"))?;
         }
-        self.modules.push(Module { name: name.to_owned(), image });
+        self.modules.push(Module {
+            name: name.to_owned(),
+            image,
+            path: std::path::absolute(path).ok(),
+        });
         Ok(())
     }
 }

@@ -1,20 +1,21 @@
 //! The host's side of the conversation with the guest init, on threads of its own.
 
-use std::io::{self, BufReader, ErrorKind, Write};
-use std::net::Shutdown;
-use std::os::unix::net::UnixStream;
+use std::io::{self, BufReader, ErrorKind, Read, Write};
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
-use link::{Carrier, Job, Link, Message, Stream};
+use link::{Blocking, Carrier, Job, Link, Message, Stream};
 use rustix::fs::SeekFrom;
+use rustix::net::{Shutdown, shutdown};
 use sandbox::Role;
 use sync::lock;
 
-use super::streams::{self, Blocking, Keys};
-use crate::board::Stopper;
+use super::ports::Ports;
+use super::record::Recorder;
+use super::streams::{self, Keys};
 use crate::diagnostics;
 use crate::ending::Ending;
 use crate::host::terminal::RawMode;
@@ -29,14 +30,26 @@ const KILLED_BY_SIGNAL: i32 = 128;
 
 pub struct Session {
     shared: Arc<Shared>,
-    socket: UnixStream,
+    socket: OwnedFd,
     /// Disconnects when the conversation is over and the output is written.
     done: mpsc::Receiver<()>,
 }
 
+/// What shares the link with the command's streams.
+#[derive(Default)]
+pub struct Attachments {
+    pub ports: Ports,
+    pub recorder: Option<Arc<Recorder>>,
+    /// Gets the link once the command has been sent, for `ctl exec`.
+    pub offered_link: Arc<OnceLock<Arc<Link>>>,
+}
+
+/// Ends the run.
+type Stop = Arc<dyn Fn(Ending) + Send + Sync>;
+
 struct Shared {
-    link: Link,
-    stopper: Stopper,
+    link: Arc<Link>,
+    stop: Stop,
     phase: Mutex<Phase>,
     /// The signal that was passed on to the command, and when.
     signalled: OnceLock<(i32, Instant)>,
@@ -49,18 +62,20 @@ enum Phase {
 }
 
 impl Session {
-    /// Waits for the init in the background, gives it `job`, and stops the machine after it.
-    pub fn start(socket: UnixStream, job: Job, stopper: Stopper) -> Result<Self> {
-        let clone = || socket.try_clone().context("cannot duplicate a socket");
+    /// Waits for the init in the background, gives it `job`, and calls `stop` after it.
+    pub fn start(socket: OwnedFd, job: Job, attachments: Attachments, stop: Stop) -> Result<Self> {
+        let clone = || socket.try_clone().map(Blocking).context("cannot duplicate a socket");
         let shared = Arc::new(Shared {
-            link: Link::host(clone()?),
-            stopper,
+            link: Arc::new(Link::host(clone()?)),
+            stop,
             phase: Mutex::new(Phase::Booting),
             signalled: OnceLock::new(),
         });
         let (reader, (alive, done)) = (BufReader::new(clone()?), mpsc::channel());
         shared.spawn("command", move |shared| {
-            shared.stopper.stop(shared.converse(reader, job).unwrap_or_else(Ending::Failure));
+            (shared.stop)(
+                shared.converse(reader, job, attachments).unwrap_or_else(Ending::Failure),
+            );
             drop(alive);
         })?;
         shared.await_signal()?;
@@ -75,7 +90,7 @@ impl Session {
 
     /// Once the machine has stopped: writes out what has arrived, and restores the terminal.
     pub fn finish(self) {
-        let _ = self.socket.shutdown(Shutdown::Both);
+        let _ = shutdown(&self.socket, Shutdown::Both);
         let _ = self.done.recv_timeout(DRAIN_GRACE);
         *lock(&self.shared.phase) = Phase::Over;
     }
@@ -92,27 +107,51 @@ impl Shared {
         spawned.with_context(|| format!("cannot start the {name} thread"))
     }
 
-    fn converse(self: &Arc<Self>, mut reader: BufReader<UnixStream>, job: Job) -> Result<Ending> {
+    fn converse(
+        self: &Arc<Self>,
+        mut reader: impl Read,
+        job: Job,
+        attachments: Attachments,
+    ) -> Result<Ending> {
         const BROKEN: &str = "the guest has broken its link to the host";
         ensure!(self.link.receive(&mut reader).context(BROKEN)? == Message::Ready, BROKEN);
         self.start_command(job)?;
-        let writers = [
+        let Attachments { mut ports, mut recorder, offered_link } = attachments;
+        ports.publish(&self.link)?;
+        let _ = offered_link.set(Arc::clone(&self.link));
+        let mut writers = vec![
             self.spawn("stdout", |shared| {
                 shared.write_out(Stream::Output, Blocking(io::stdout()))
             })?,
             self.spawn("stderr", |shared| shared.write_out(Stream::Error, Blocking(io::stderr())))?,
         ];
 
-        let mut last = self.link.receive(&mut reader);
-        if let Ok(Message::InputOffset(offset)) = last {
-            // Whoever reads the file after us goes on from where the command stopped.
-            let _ = rustix::fs::seek(io::stdin(), SeekFrom::Start(offset));
-            last = self.link.receive(&mut reader);
-        }
+        let last = loop {
+            match self.link.receive(&mut reader) {
+                Ok(Message::Connect(number, target)) => {
+                    if let Some(connection) = self.link.accept(number) {
+                        ports.forward(connection, target);
+                    }
+                }
+                Ok(Message::Recording(kernel)) if let Some(recorder) = recorder.take() => {
+                    writers.push(self.spawn("samples", move |shared| {
+                        if let Err(error) = recorder.receive(&shared.link, kernel) {
+                            (shared.stop)(Ending::Failure(error));
+                        }
+                    })?);
+                }
+                // Whoever reads the file after us goes on from where the command stopped.
+                Ok(Message::InputOffset(offset)) => {
+                    let _ = rustix::fs::seek(io::stdin(), SeekFrom::Start(offset));
+                }
+                last => break last,
+            }
+        };
         self.link.close();
         for writer in writers {
             let _ = writer.join();
         }
+        self.link.finish_delivering();
         *lock(&self.phase) = Phase::Over;
         let Message::Exit { status, failure } = last.context(BROKEN)? else { bail!(BROKEN) };
         if let Some(failure) = failure {
@@ -151,7 +190,7 @@ impl Shared {
     fn read_in(&self, is_terminal: bool) {
         let input = Blocking(io::stdin());
         let result = if is_terminal {
-            let escape = || self.stopper.stop(Ending::Signal(libc::SIGINT));
+            let escape = || (self.stop)(Ending::Signal(libc::SIGINT));
             self.link.send_stream(Stream::Input, Keys::new(input, escape))
         } else if streams::is_in_background() {
             self.link.send_stream(Stream::Input, io::empty())
@@ -169,7 +208,7 @@ impl Shared {
             && error.kind() != ErrorKind::BrokenPipe
         {
             let error = anyhow::Error::new(error).context("cannot write the command's output");
-            self.stopper.stop(Ending::Failure(error));
+            (self.stop)(Ending::Failure(error));
         }
     }
 
@@ -207,7 +246,7 @@ impl Shared {
             let &(signal, _) = shared.signalled.wait();
             thread::sleep(SIGNAL_GRACE);
             log::warn!("the command is still running {SIGNAL_GRACE:?} after the signal");
-            shared.stopper.stop(Ending::Signal(signal));
+            (shared.stop)(Ending::Signal(signal));
         });
         deadline.map(drop)
     }

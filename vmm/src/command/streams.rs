@@ -1,15 +1,13 @@
 //! The host's standard streams, as the link wants them: unbuffered and blocking.
 
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, IsTerminal, Read};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use devices::virtio::fs::Stdio;
-use link::{Carrier, Job, WindowSize};
-use rustix::event::{PollFd, PollFlags, poll};
+use link::{Blocking, Carrier, Job, WindowSize};
 use rustix::fs::FileType;
-use rustix::io::Errno;
 use rustix::termios::{tcgetpgrp, tcgetwinsize};
 
 const CTRL_C: u8 = 0x03;
@@ -70,40 +68,6 @@ pub fn are_output_and_errors_one_file() -> bool {
             (output.st_dev, output.st_ino) == (errors.st_dev, errors.st_ino)
         }
         _ => false,
-    }
-}
-
-/// Waits for a descriptor even if another program has made it non-blocking.
-pub struct Blocking<T>(pub T);
-
-impl<T: AsFd> Blocking<T> {
-    fn retry(
-        &self,
-        events: PollFlags,
-        mut call: impl FnMut(&T) -> rustix::io::Result<usize>,
-    ) -> io::Result<usize> {
-        loop {
-            match call(&self.0) {
-                Err(Errno::AGAIN) => _ = poll(&mut [PollFd::new(&self.0, events)], None),
-                result => return Ok(result?),
-            }
-        }
-    }
-}
-
-impl<T: AsFd> Read for Blocking<T> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.retry(PollFlags::IN, |fd| rustix::io::read(fd, &mut *buffer))
-    }
-}
-
-impl<T: AsFd> Write for Blocking<T> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.retry(PollFlags::OUT, |fd| rustix::io::write(fd, bytes))
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }
 

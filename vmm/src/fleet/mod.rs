@@ -19,6 +19,7 @@ use self::metrics::Metrics;
 pub use self::options::FleetOptions;
 use self::routes::Routes;
 use self::sampling::{Ram, SamplerObserver};
+pub use self::vm_routes::CommandLink;
 use self::vm_routes::VmRoutes;
 use crate::api::{Listener, Server};
 use crate::boot::{Guest, Kernel};
@@ -38,6 +39,7 @@ impl Fleet {
         machine: &mut Machine,
         options: &FleetOptions,
         kernel: Option<&Kernel>,
+        link: Option<CommandLink>,
     ) -> Result<Option<Self>> {
         if options.profile.is_empty() && options.api.is_none() {
             return Ok(None);
@@ -67,7 +69,7 @@ impl Fleet {
                 fleet.discovery = Some(Entry::publish(folder, address, &options.label)?);
             }
             let metrics = Metrics::attach(machine, profiler.clone(), options.label.clone());
-            let vm = VmRoutes::new(machine, options.paused);
+            let vm = VmRoutes::new(machine, options.paused, link);
             let routes = Arc::new(Routes::new(profiler, metrics, vm));
             fleet.api = Some((listener.serve(routes.clone())?, routes));
         }

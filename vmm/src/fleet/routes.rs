@@ -41,6 +41,7 @@ impl Service for Routes {
         }),
         Route::post(paths::PAUSE, Access::Control, |it, request| it.vm.pause(request)),
         Route::post(paths::RESUME, Access::Control, |it, request| it.vm.resume(request)),
+        Route::post(paths::EXEC, Access::Control, |it, request| it.vm.exec(request)),
         Route::post(paths::SNAPSHOT, Access::Control, |it, request| it.vm.snapshot(request)),
     ];
 }

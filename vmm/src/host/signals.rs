@@ -36,6 +36,12 @@ impl Signals {
         let count = (&self.wake_ups).read(&mut [0; 64]).unwrap_or(0);
         (count > 0).then(|| self.latest.load(Ordering::SeqCst) as i32)
     }
+
+    /// Waits for the next signal.
+    pub fn wait(&self) -> i32 {
+        let _ = link::Blocking(&self.wake_ups).read(&mut [0; 64]);
+        self.latest.load(Ordering::SeqCst) as i32
+    }
 }
 
 impl AsRawFd for Signals {

@@ -105,6 +105,11 @@ impl Machine {
         self.choice.as_deref()
     }
 
+    /// Whether guest code runs on the host's processor, where no branch needs recording.
+    pub fn runs_natively(&self) -> bool {
+        self.accelerator.runs_natively()
+    }
+
     /// A handle with which any thread can end the run.
     pub fn stopper(&self) -> Stopper {
         self.board.stopper.clone()

@@ -29,7 +29,8 @@ impl Parts {
     fn original() -> Self {
         let kernel = Kernel::embedded("built-in", guest_images::BUILTIN).unwrap();
         let boot = Boot { kernel, initrd: None, cmdline: String::new() };
-        let instance = Instance::boot(&Cli::parse_from(MACHINE.split_whitespace()).machine, boot);
+        let instance =
+            Instance::boot(&Cli::parse_from(MACHINE.split_whitespace()).machine, boot, None);
         let file = run_and_save(instance.unwrap().machine, 500_000);
         let mut reader = Reader::new(&file[..]).unwrap();
         let (sections, mut ram) = (reader.state().unwrap(), Vec::new());

@@ -27,9 +27,11 @@ const LARGEST_OUTPUT: usize = 64 << 20;
 /// A line of `/proc/kallsyms`.
 #[derive(Debug, PartialEq)]
 pub struct Symbol {
+    /// Where it is.
     pub address: u64,
     /// The letter that `nm` would print.
     pub kind: u8,
+    /// What it is called.
     pub name: String,
 }
 
@@ -43,6 +45,7 @@ impl Symbol {
     }
 }
 
+/// The symbols of the kernel whose image this is.
 pub fn decode(image: &[u8]) -> Option<Vec<Symbol>> {
     memmem::find_iter(image, DIGITS).take(ATTEMPTS).find_map(|digits| {
         let tokens = Tokens::around(image, digits)?;
