@@ -1,5 +1,6 @@
 //! Development chores: `cargo xtask --help`.
 
+mod bolt_programs;
 mod broken_kernel;
 mod cargo;
 mod deb;
@@ -39,6 +40,8 @@ enum Task {
     KvmSnapshots,
     /// Set up, then run stress-ng in a guest for ten minutes, under perf record -b
     Stress,
+    /// Set up, then send a gigabyte each way through --publish and --forward
+    Bulk,
     /// Install cargo-fuzz, then run one fuzz target, or each in turn
     Fuzz {
         /// The name of a file in tests/fuzz/targets
@@ -94,6 +97,7 @@ fn perform(task: Task) -> Result<()> {
         }
         Task::KvmSnapshots => run_ignored(prepare(Profile::Dev)?, "snapshot", ""),
         Task::Stress => run_ignored(prepare(Profile::Release)?, "translator", ""),
+        Task::Bulk => run_ignored(prepare(Profile::Dev)?, "live", ""),
         Task::Fuzz { target, seconds } => fuzz::fuzz(target, seconds),
         Task::Deb => {
             deb::set_up()?;
@@ -111,6 +115,10 @@ fn perform(task: Task) -> Result<()> {
         }
         Task::Bench { filter, rounds, job } => {
             let mut bench = prepare(Profile::Release)?;
+            if "record".contains(filter.as_deref().unwrap_or_default()) && setup::is_debian_12() {
+                setup::install(bolt_programs::PACKAGES)?;
+                bolt_programs::build(&checkout().join("target/bolt-programs"))?;
+            }
             // The benchmarks only start other programs, so they need no optimising themselves.
             bench.args(["bench", "--profile", "dev", "--package", "perfvisor-tests"]);
             bench.args(["--bench", "compare"]).env("PERFVISOR_BENCH_ROUNDS", rounds.to_string());

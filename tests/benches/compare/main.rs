@@ -13,6 +13,7 @@ mod overhead;
 mod paired;
 mod programs;
 mod qemu;
+mod record;
 mod release;
 mod scaling;
 mod turns;
@@ -31,6 +32,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("programs", programs::run),
     ("release", release::run),
     ("callgrind", programs::callgrind),
+    ("record", record::run),
     ("vcpus", scaling::vcpus),
     ("growth", scaling::growth),
     ("memory", scaling::memory),
