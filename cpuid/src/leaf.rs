@@ -12,6 +12,7 @@ pub const XSAVE: u32 = 0xD;
 pub const TSC: u32 = 0x15;
 pub const FREQUENCY: u32 = 0x16;
 pub const ARCH_LBR: u32 = 0x1C;
+pub const TILES: u32 = 0x1D;
 pub const HYPERVISOR: u32 = 0x4000_0000;
 pub const HYPERVISOR_FEATURES: u32 = 0x4000_0001;
 pub const EXTENDED: u32 = 0x8000_0000;
@@ -21,6 +22,8 @@ pub const L2_CACHE: u32 = 0x8000_0006;
 pub const INVARIANT_TSC: u32 = 0x8000_0007;
 pub const ADDRESS_SIZES: u32 = 0x8000_0008;
 
+/// The subleaves of leaf 0xD that describe a state component.
+pub const COMPONENTS: std::ops::Range<u32> = 2..63;
 /// The subleaf of leaf 0xD for the AVX component.
 pub const AVX_COMPONENT: u32 = 2;
 /// The subleaf of leaf 0xD for the LBR component.

@@ -19,6 +19,7 @@
 
 #![forbid(unsafe_code)]
 
+mod component;
 mod dump;
 mod fault;
 mod features;

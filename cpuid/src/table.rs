@@ -193,7 +193,7 @@ impl CpuidTable {
     }
 
     fn extended_components(&self, components: u64) -> impl Iterator<Item = Registers> {
-        (leaf::AVX_COMPONENT..63)
+        leaf::COMPONENTS
             .filter(move |index| components >> index & 1 != 0)
             .map(|index| self.stored(leaf::XSAVE, index))
     }

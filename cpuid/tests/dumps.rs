@@ -48,6 +48,65 @@ fn fingerprint(pmu: &str) -> String {
     )
 }
 
+/// The leaves that kcpuid and Xen print.
+fn filled(pmu: &str) -> impl Iterator<Item = (u32, u32, [u32; 4])> {
+    entries(pmu).into_iter().filter(|row| row.2 != [0; 4])
+}
+
+fn kcpuid(pmu: &str) -> String {
+    let mut text = "Basic Leafs :\n================\n".to_owned();
+    for (leaf, subleaf, [a, b, c, d]) in filled(pmu) {
+        match (leaf, subleaf) {
+            (4 | 7 | 0xB | 0xD, 0) => write!(text, "{leaf:#010x}: subleafs:\n  0: "),
+            (_, 0) => write!(text, "{leaf:#010x}: "),
+            _ => write!(text, " {subleaf:2}: "),
+        }
+        .unwrap();
+        writeln!(text, "EAX={a:#010x}, EBX={b:#010x}, ECX={c:#010x}, EDX={d:#010x}").unwrap();
+    }
+    text
+}
+
+fn xen(name: &str, pmu: &str) -> String {
+    let mut text = format!("{name} policy: 40 leaves, 2 MSRs\n CPUID:\n");
+    text += "  leaf     subleaf  -> eax      ebx      ecx      edx     \n";
+    for (leaf, subleaf, [a, b, c, d]) in filled(pmu) {
+        let b = if leaf == 0xD && subleaf < 2 { 0 } else { b };
+        let subleaf = if matches!(leaf, 4 | 7 | 0xB | 0xD) { subleaf } else { u32::MAX };
+        writeln!(text, "  {leaf:08x}:{subleaf:08x} -> {a:08x}:{b:08x}:{c:08x}:{d:08x}").unwrap();
+    }
+    text + " MSRs:\n  index    -> value\n  000000ce -> 0000000080000000\n"
+}
+
+fn libcpuid(pmu: &str) -> String {
+    let mut text =
+        "version=0.7.1\n\n_________________ Logical CPU #0 _________________\n".to_owned();
+    for (leaf, _, [a, b, c, d]) in entries(pmu).into_iter().filter(|row| row.1 == 0) {
+        let (name, index) = if leaf >> 31 == 0 { ("basic", leaf) } else { ("ext", leaf & 0xFF) };
+        if index < 32 {
+            writeln!(text, "{name}_cpuid[{index}]={a:08x} {b:08x} {c:08x} {d:08x}").unwrap();
+        }
+    }
+    text
+}
+
+fn profile(pmu: &str) -> String {
+    let mut adjustments = Vec::new();
+    for (leaf, subleaf, values) in filled(pmu) {
+        for (register, value) in Register::ALL.into_iter().zip(values) {
+            let from_host = leaf == 0xD && subleaf < 2 && register == Register::Ebx;
+            let (value, mask) = if from_host { (0, u32::MAX) } else { (value, 0) };
+            // Both ways in which versions write a range.
+            let range = serde_json::json!({"start": subleaf, "end": format!("{subleaf:#x}")});
+            adjustments.push(serde_json::json!([
+                {"leaf": format!("{leaf:#010x}"), "sub_leaf": range, "register": register.to_string().to_uppercase()},
+                {"replacements": format!("{value:#010x}"), "mask": format!("{mask:#010x}")}
+            ]));
+        }
+    }
+    format!("{:#}\n", serde_json::json!({"cpu_vendor": "Intel", "adjustments": adjustments}))
+}
+
 fn linux_log(pmu: &str) -> String {
     let rows = entries(pmu).into_iter().filter(|row| row.0 == 0xD);
     rows.map(|(_, n, [a, b, c, d])| {
@@ -76,20 +135,86 @@ fn every_format_gives_the_same_report() {
         assert_eq!(verdict(raw(0, pmu)), expected, "{pmu}");
         assert_eq!(check(aida(pmu, true)), check(raw(0, pmu)), "{pmu}");
         assert_eq!(check(fingerprint(pmu)), check(raw(0, pmu)), "{pmu}");
+        assert_eq!(check(kcpuid(pmu)), check(raw(0, pmu)), "{pmu}");
+        // These two leave the sizes for the hypervisor to work out.
+        let pmu_with_sizes = pmu.trim_end_matches(",fault=compacted-size-wrong");
+        assert_eq!(check(xen("Raw", pmu)), check(raw(0, pmu_with_sizes)), "{pmu}");
+        assert_eq!(check(profile(pmu)), check(raw(0, pmu_with_sizes)), "{pmu}");
+    }
+}
+
+fn upper_case_hexadecimal(text: &str) -> String {
+    let is_number = |word: &str| {
+        let digits = word.trim_start_matches("0x").trim_end_matches(|c: char| !c.is_alphanumeric());
+        !word.starts_with("0b") && digits.len() > 1 && digits.chars().all(|c| c.is_ascii_hexdigit())
+    };
+    let words = text.split_inclusive(|c: char| !c.is_alphanumeric());
+    words.map(|word| if is_number(word) { word.to_uppercase() } else { word.into() }).collect()
+}
+
+#[test]
+fn each_format_is_named() {
+    let names = samples().map(|text| Dump::parse(text.as_bytes()).unwrap().format().to_string());
+    assert_eq!(
+        names.join(", "),
+        "cpuid -r, AIDA64, Firecracker, Linux log, kcpuid -r, xen-cpuid -p, libcpuid, Cloud Hypervisor"
+    );
+}
+
+#[test]
+fn xens_policies_are_named_and_not_compared() {
+    let text = xen("Raw", "lbr") + &xen("PV Max", "off") + &xen("HVM Default", "off");
+    let dump = Dump::parse(text.as_bytes()).unwrap();
+    let summary: Vec<(Vec<_>, _)> = (dump.check().iter())
+        .map(|g| (g.cpus.iter().flat_map(|&cpu| dump.policy(cpu)).collect(), g.report.verdict))
+        .collect();
+    assert_eq!(
+        summary,
+        [(vec!["Raw"], Verdict::Consistent), (vec!["PV Max", "HVM Default"], Verdict::NoArchLbr)]
+    );
+}
+
+#[test]
+fn a_line_that_a_sparse_dump_lacks_is_zeros_unless_lines_were_left_out() {
+    for (text, lbr_line) in [(kcpuid("lbr"), " 15: "), (xen("Raw", "lbr"), "0000000d:0000000f")] {
+        let line = text.lines().find(|line| line.contains(lbr_line)).unwrap();
+        assert_eq!(check(text.replace(line, ""))[0].report.findings[0].rule, "lbr-xsave-described");
+        assert_eq!(verdict(text.replace(line, "[...]")), Verdict::Incomplete);
+        assert_eq!(verdict(text.replace(line, &line[..30])), Verdict::Incomplete);
     }
 }
 
 #[test]
+fn zeros_in_aidas_last_subleaf_make_a_dump_incomplete() {
+    for pmu in ["lbr", "off"] {
+        let text = aida(pmu, true);
+        let last = text.lines().rfind(|line| line.starts_with("CPUID 0000000D")).unwrap();
+        let zeros = format!("CPUID 0000000D: {}{}", ["00000000"; 4].join("-"), &last[51..]);
+        assert_eq!(verdict(text.replace(last, &zeros)), Verdict::Incomplete, "{pmu}");
+    }
+}
+
+#[test]
+fn decoded_output_is_named_unless_a_raw_dump_is_beside_it() {
+    let decoded = "CPU 0:\n   vendor_id = \"GenuineIntel\"\n   version information (1/eax):\n   \
+        0x00000021 0x00: eax=0x00000000 ebx=0x00000000 ecx=0x00000000 edx=0x00000000\n";
+    assert_eq!(Dump::parse(decoded.repeat(2).as_bytes()).unwrap_err(), DumpError::Decoded);
+    assert_eq!(check(decoded.to_owned() + &raw(0, "lbr")), check(raw(0, "lbr")));
+    assert_eq!(check(raw(0, "lbr") + decoded), check(raw(0, "lbr")));
+}
+
+#[test]
 fn the_way_a_file_was_saved_changes_nothing() {
-    let pmu = "lbr,fault=compacted-size-wrong";
-    for text in [raw(0, pmu) + &raw(1, "lbr"), aida(pmu, true), fingerprint(pmu), linux_log(pmu)] {
+    for text in samples_of("lbr,fault=xsave-size-large") {
         let prefixed = |prefix: &str| {
             text.lines().map(|line| format!("{prefix}{line}\n")).collect::<String>().into_bytes()
         };
         let utf16 = |mark: &str, bytes: fn(u16) -> [u8; 2]| {
             format!("{mark}{text}").encode_utf16().flat_map(bytes).collect()
         };
-        let variants: [Vec<u8>; 14] = [
+        let variants: [Vec<u8>; 16] = [
+            upper_case_hexadecimal(&text).into(),
+            prefixed("On Mon, 1 Mar, at 10:00 -> "),
             text.replace('\n', "\r\n").into(),
             text.replace('\n', "\r").into(),
             text.replace(' ', "\u{A0}").into(),
@@ -134,9 +259,11 @@ fn every_cpu_is_judged_and_compared_with_the_first() {
 fn a_dump_that_lacks_a_needed_leaf_is_incomplete() {
     let groups = check(aida("lbr", false));
     assert_eq!(groups[0].report.verdict, Verdict::Incomplete);
-    assert_eq!(groups[0].report.missing[0].to_string(), "0xd.15:eax");
+    assert_eq!(groups[0].report.missing.last().unwrap().to_string(), "0xd.15:eax");
     assert_eq!(verdict(aida("counters", false)), Verdict::NoArchLbr);
     assert_eq!(verdict(linux_log("lbr")), Verdict::Incomplete);
+    assert_eq!(verdict(libcpuid("lbr")), Verdict::Incomplete);
+    assert_eq!(verdict(libcpuid("counters")), Verdict::NoArchLbr);
 }
 
 #[test]
@@ -155,7 +282,7 @@ fn a_template_is_judged_by_the_bits_that_it_sets() {
 
 #[test]
 fn a_good_dump_cut_anywhere_is_never_inconsistent() {
-    for text in [raw(0, "lbr"), aida("lbr", true)] {
+    for text in [raw(0, "lbr"), aida("lbr", true), kcpuid("lbr"), xen("Raw", "lbr")] {
         for end in 0..text.len() {
             if let Ok(dump) = Dump::parse(&text.as_bytes()[..end]) {
                 let verdict = dump.check()[0].report.verdict;
@@ -178,7 +305,9 @@ fn what_is_no_dump_is_refused_with_the_cause() {
         DumpError::NoLeaves
     );
     assert_eq!(error(&vec![b' '; Dump::MAX_BYTES + 1]), DumpError::TooLarge);
-    assert!(error(&fingerprint("lbr").as_bytes()[..2000]).to_string().contains("cut short"));
+    for text in [fingerprint("lbr"), profile("lbr")] {
+        assert!(error(&text.as_bytes()[..2000]).to_string().contains("cut short"));
+    }
     let twice = aida("lbr", true) + "CPUID 0000001C: 00000001-00000000-00000000-00000000";
     assert!(matches!(error(twice.as_bytes()), DumpError::Conflict { leaf: 0x1C, .. }));
     let many =
@@ -187,8 +316,21 @@ fn what_is_no_dump_is_refused_with_the_cause() {
 }
 
 /// A dump in each format.
-pub fn samples() -> [String; 4] {
-    [raw(0, "lbr"), aida("lbr", true), fingerprint("lbr"), linux_log("lbr")]
+pub fn samples() -> [String; 8] {
+    samples_of("lbr")
+}
+
+fn samples_of(pmu: &str) -> [String; 8] {
+    [
+        raw(0, pmu) + &raw(1, "lbr"),
+        aida(pmu, true),
+        fingerprint(pmu),
+        linux_log(pmu),
+        kcpuid(pmu),
+        xen("Raw", pmu),
+        libcpuid(pmu),
+        profile(pmu),
+    ]
 }
 
 /// The fuzz harness: any bytes as a dump. Returns how many groups of CPUs were judged.

@@ -32,6 +32,12 @@ enum Task {
     Kernels,
     /// Set up, then run perf's own test of branch stack sampling in a guest
     PerfTest,
+    /// Set up, then boot Linux on mutated CPUID tables, to test the verdicts and mends of cpuid check
+    CpuidAdvice {
+        /// How many tables to try
+        #[arg(long, default_value_t = 300)]
+        mutations: u32,
+    },
     /// Set up, then run check-kernel's whole matrix on Debian's kernels
     KernelMatrix,
     /// Set up, build Linux with bugs in its LBR driver, and see check-kernel find them
@@ -86,6 +92,11 @@ fn perform(task: Task) -> Result<()> {
         Task::Setup => prepare(Profile::Dev).map(drop),
         Task::Kernels => setup::fetch_kernels(&build_perfvisor(Profile::Dev)?, Refresh::Always),
         Task::PerfTest => run_ignored(prepare(Profile::Dev)?, "perf", ""),
+        Task::CpuidAdvice { mutations } => {
+            let mut cargo = prepare(Profile::Dev)?;
+            cargo.env("PERFVISOR_MUTATIONS", mutations.to_string());
+            run_ignored(cargo, "cpuid", "")
+        }
         Task::KernelMatrix => run_ignored(prepare(Profile::Dev)?, "check_kernel", "matrix"),
         Task::BrokenKernel => {
             let mut cargo = prepare(Profile::Dev)?;

@@ -1,9 +1,12 @@
 //! Reads anyone's CPUID dump, and judges every processor in it.
 
+mod cloud_hypervisor;
 mod firecracker;
+mod json;
+mod line;
 mod rows;
-mod text;
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use crate::{Finding, Processor, Report, Severity, Verdict};
@@ -22,6 +25,14 @@ pub enum Format {
     LinuxLog,
     /// The CPUID instruction itself.
     Live,
+    /// `kcpuid -r`, from Linux's tools.
+    Kcpuid,
+    /// `xen-cpuid -p`.
+    Xen,
+    /// A raw file of libcpuid, as `cpuid_tool --save` and CPU-X write it.
+    Libcpuid,
+    /// A CPU profile of Cloud Hypervisor.
+    CloudHypervisor,
 }
 
 impl fmt::Display for Format {
@@ -32,6 +43,10 @@ impl fmt::Display for Format {
             Self::Firecracker => "Firecracker",
             Self::LinuxLog => "Linux log",
             Self::Live => "CPUID instruction",
+            Self::Kcpuid => "kcpuid -r",
+            Self::Xen => "xen-cpuid -p",
+            Self::Libcpuid => "libcpuid",
+            Self::CloudHypervisor => "Cloud Hypervisor",
         })
     }
 }
@@ -42,10 +57,16 @@ impl fmt::Display for Format {
 pub enum DumpError {
     /// Nothing in the input looks like CPUID.
     #[error(
-        "it holds no CPUID leaves; give the output of `cpuid -r`, an AIDA64 report, a Firecracker \
-         fingerprint or template, or the leaves that Linux prints after \"XSAVE consistency problem\""
+        "it holds no CPUID leaves; give the output of `cpuid -r`, `kcpuid -r` or `xen-cpuid -p`, a \
+         dump from AIDA64, libcpuid, Firecracker or Cloud Hypervisor, or Linux's log with \
+         \"XSAVE consistency problem\""
     )]
     NoLeaves,
+    /// The input is what `cpuid` prints without `-r`.
+    #[error(
+        "it is the decoded output of `cpuid`, which lacks the registers; run `cpuid -r` and give that"
+    )]
+    Decoded,
     /// The input is past [`Dump::MAX_BYTES`].
     #[error("it is larger than {} MiB; cut it down to the dump itself", Dump::MAX_BYTES >> 20)]
     TooLarge,
@@ -61,6 +82,9 @@ pub enum DumpError {
     /// The input has Firecracker's keys, but not its syntax.
     #[error("it is not valid Firecracker JSON: {0}")]
     Firecracker(String),
+    /// The input has the keys of a Cloud Hypervisor profile, but not its syntax.
+    #[error("it is not a valid CPU profile of Cloud Hypervisor: {0}")]
+    CloudHypervisor(String),
 }
 
 /// The processors of a dump.
@@ -79,6 +103,8 @@ pub struct Dump {
     format: Format,
     /// Each with its number: the dump's own, or else its position.
     processors: Vec<(u32, Processor)>,
+    /// The names of those that are Xen's policies.
+    policies: BTreeMap<u32, String>,
     damaged_lines: Vec<usize>,
 }
 
@@ -104,8 +130,11 @@ impl Dump {
         if bytes.len() > Self::MAX_BYTES {
             return Err(DumpError::TooLarge);
         }
-        let text = text::decode(bytes);
-        match (rows::parse(&text), firecracker::parse(&text)) {
+        let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+        let text = anstream::adapter::strip_str(&text).to_string();
+        let text = text.replace("\r\n", "\n").replace('\r', "\n");
+        match (rows::parse(&text), json::parse(&text)) {
+            (Err(DumpError::Decoded), Ok(json)) => Ok(json),
             (Err(DumpError::NoLeaves), json) => json,
             (Ok(mut dump), Ok(json)) => {
                 json.processors
@@ -127,6 +156,12 @@ impl Dump {
         self.format
     }
 
+    /// The name of the processor with this number, such as `HVM Default`, if it is one of Xen's
+    /// policies.
+    pub fn policy(&self, cpu: u32) -> Option<&str> {
+        self.policies.get(&cpu).map(String::as_str)
+    }
+
     /// The lines, counted from 1, that begin like a leaf and could not be read.
     pub fn damaged_lines(&self) -> &[usize] {
         &self.damaged_lines
@@ -142,7 +177,9 @@ impl Dump {
                 _ => processor.check(),
             };
             previous = Some((processor, report.clone()));
-            if let Some(finding) = groups.first().and_then(|first| unlike(first, &report)) {
+            // Xen's policies are for different guests.
+            let first = groups.first().filter(|_| self.format != Format::Xen);
+            if let Some(finding) = first.and_then(|first| unlike(first, &report)) {
                 report.findings.push(finding);
                 report.verdict = Verdict::Inconsistent;
             }
@@ -155,7 +192,12 @@ impl Dump {
     }
 
     fn empty(format: Format) -> Self {
-        Self { format, processors: Vec::new(), damaged_lines: Vec::new() }
+        Self {
+            format,
+            processors: Vec::new(),
+            policies: BTreeMap::new(),
+            damaged_lines: Vec::new(),
+        }
     }
 
     fn push(&mut self, number: Option<u32>, processor: Processor) -> Result<(), DumpError> {

@@ -1,10 +1,10 @@
 //! The rules on leaf 0x1C, and on the leaves that lead a guest to it.
 
-use super::{Outcome, broken, sizes};
+use super::{Outcome, broken, lbr_state};
 use crate::Register::{Eax, Ebx, Ecx, Edx};
+use crate::processor::HIGHEST_LEAF;
 use crate::{Location, Processor, leaf};
 
-const HIGHEST_LEAF: Location = Location::new(leaf::VENDOR, 0, Eax);
 pub const FEATURE_FLAGS: Location = Location::new(leaf::EXTENDED_FEATURES, 0, Edx);
 const DEPTHS: Location = Location::new(leaf::ARCH_LBR, 0, Eax);
 const FILTERS: Location = Location::new(leaf::ARCH_LBR, 0, Ebx);
@@ -71,7 +71,7 @@ pub fn depth_listed(cpu: &Processor) -> Outcome {
         return Ok(None);
     }
     // Keep to the depth that the state's size implies, so that mending this breaks nothing else.
-    let size = sizes::lbr_state_size(cpu).unwrap_or(0) as usize;
+    let size = lbr_state::lbr_state_size(cpu).unwrap_or(0) as usize;
     let implied = (0..4).find(|bit| xsave::lbr_size(8 * (bit + 1)) == size);
     let mask = implied.map_or(USUAL_DEPTHS, |bit| 1 << bit | USUAL_DEPTHS & ((1 << bit) - 1));
     broken(

@@ -1,11 +1,15 @@
 //! The named rules that a CPUID table must keep for a guest's LBRs and XSAVE to work.
 
+mod components;
+mod layout;
 mod lbr;
-mod sizes;
+mod lbr_state;
+mod totals;
 
 use std::fmt;
 
-use crate::{Location, Processor};
+use crate::component::KNOWN;
+use crate::{Location, Processor, leaf};
 
 /// How much a finding matters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -117,49 +121,121 @@ const RULES: &[Rule] = &[
         name: "lbr-xsave-size",
         severity: Severity::Error,
         consequence: "Linux warns at boot and falls back to the LBR MSRs; a kernel without that check gives XSAVES a buffer of the wrong size",
-        check: sizes::lbr_size,
+        check: lbr_state::lbr_size,
     },
     Rule {
         name: "lbr-xsave-described",
         severity: Severity::Error,
         consequence: "Linux sets IA32_XSS[15], but silently falls back to the LBR MSRs",
-        check: sizes::lbr_described,
+        check: lbr_state::lbr_described,
     },
     Rule {
         name: "lbr-xss-bit",
         severity: Severity::Error,
         consequence: "Linux announces XSAVE support anyway, warns on first use, and returns empty branch stacks",
-        check: sizes::xss_bit,
+        check: lbr_state::xss_bit,
     },
     Rule {
         name: "lbr-xss-needs-lbr",
         severity: Severity::Error,
         consequence: "Linux ignores the state component, and has no LBRs",
-        check: sizes::xss_needs_lbr,
+        check: lbr_state::xss_needs_lbr,
     },
     Rule {
         name: "lbr-xss-needs-xsaves",
         severity: Severity::Error,
         consequence: "Linux writes IA32_XSS anyway, logs the fault if there is one, and falls back to the LBR MSRs",
-        check: sizes::xss_needs_xsaves,
+        check: lbr_state::xss_needs_xsaves,
     },
     Rule {
         name: "lbr-supervisor-state",
         severity: Severity::Error,
         consequence: "Linux does not look at this flag for the LBRs, but software that does will misplace their state",
-        check: sizes::supervisor_state,
+        check: lbr_state::supervisor_state,
+    },
+    Rule {
+        name: "xsave-leaf-in-range",
+        severity: Severity::Error,
+        consequence: "Linux says so and turns XSAVE off, and AVX with it",
+        check: components::leaf_in_range,
+    },
+    Rule {
+        name: "legacy-state",
+        severity: Severity::Error,
+        consequence: "Linux reports \"FP/SSE not present\" and turns XSAVE off, and AVX with it",
+        check: components::legacy_state,
+    },
+    Rule {
+        name: "component-dependencies",
+        severity: Severity::Error,
+        consequence: "Linux gives XSETBV a set of components that it refuses, and stops before it has a console",
+        check: components::dependencies,
+    },
+    Rule {
+        name: "component-size",
+        severity: Severity::Error,
+        consequence: "Linux warns at boot, and then turns XSAVE off or uses buffers of the wrong size",
+        check: components::size,
+    },
+    Rule {
+        name: "component-empty",
+        severity: Severity::Error,
+        consequence: "Linux 6.12 leaves the component off and says nothing, but software that enables it has no room for it",
+        check: components::empty,
+    },
+    Rule {
+        name: "component-kind",
+        severity: Severity::Error,
+        consequence: "Linux goes by the flag and may misplace the state, or turn XSAVE off; other software goes by the mask",
+        check: components::kind,
+    },
+    Rule {
+        name: "component-offset",
+        severity: Severity::Error,
+        consequence: "Linux reports \"misordered xstate\" if the offsets descend; otherwise it says nothing, and ptrace mixes up the registers",
+        check: components::offset,
+    },
+    Rule {
+        name: "component-alignment",
+        severity: Severity::Error,
+        consequence: "Linux looks for the state in the wrong place, or finds the total wrong and turns XSAVE off",
+        check: components::alignment,
+    },
+    Rule {
+        name: "tile-palette",
+        severity: Severity::Error,
+        consequence: "Linux logs an error at boot, and older kernels turn XSAVE off",
+        check: components::tile_palette,
+    },
+    Rule {
+        name: "standard-size",
+        severity: Severity::Error,
+        consequence: "Linux reports \"XSAVE consistency problem\" and turns XSAVE off, and AVX with it",
+        check: totals::standard_size,
     },
     Rule {
         name: "compacted-size",
         severity: Severity::Error,
         consequence: "Linux reports \"XSAVE consistency problem\" and turns XSAVE off, and AVX with it",
-        check: sizes::compacted_size,
+        check: totals::compacted_size,
     },
     Rule {
         name: "fixed-counters",
         severity: Severity::Error,
         consequence: "Linux 6.12 takes zero fixed counters for 64, warns at boot, and oopses when it reads one",
         check: lbr::fixed_counters,
+    },
+    Rule {
+        name: "standard-size-unchecked",
+        severity: Severity::Note,
+        consequence: "Linux checks only the compacted size here, but sizes ptrace's buffers by this one, and programs size theirs",
+        check: totals::unchecked_standard_size,
+    },
+    Rule {
+        name: "largest-size",
+        severity: Severity::Note,
+        consequence: "Linux does not read it, but a program that sizes its XSAVE area by it overruns that area",
+        check: totals::largest_size,
     },
     Rule {
         name: "lbr-needs-perfmon",
@@ -189,14 +265,24 @@ impl Processor {
                 Err(_) => {}
             }
         }
+        if !self.complaints.is_empty() && !has_error(&findings) {
+            findings.push(Finding {
+                rule: "linux-complaint",
+                severity: Severity::Error,
+                problem: "Linux found fault with leaf 0xd, and this log does not show where".into(),
+                consequence: "Linux warns at boot, and may turn XSAVE off",
+                mend: "run `cpuid -r` in that guest, and check that".into(),
+            });
+        }
         let has_lbr = lbr::is_present(self);
-        // What else a dump lacks cannot matter to LBRs that are not there.
+        // Without LBRs, a format that never lists all of leaf 0xD is enough. A dump that lost a
+        // part of it is not.
         if has_lbr == Ok(false) {
-            missing.clear();
+            missing.retain(|at| at.leaf == leaf::XSAVE && Some(at.subleaf) == self.lost_subleaf);
         }
         missing.sort();
         missing.dedup();
-        let verdict = if findings.iter().any(|finding| finding.severity == Severity::Error) {
+        let verdict = if has_error(&findings) {
             Verdict::Inconsistent
         } else if !missing.is_empty() {
             Verdict::Incomplete
@@ -210,17 +296,40 @@ impl Processor {
             findings,
             missing,
             lbr_depths: lbr::depths(self).unwrap_or_default(),
-            lbr_state_size: sizes::lbr_state_size(self).ok().filter(|&size| size != 0),
+            lbr_state_size: lbr_state::lbr_state_size(self).ok().filter(|&size| size != 0),
         }
+    }
+
+    /// The bits that Linux sets in XCR0 and in IA32_XSS, beyond the legacy state and the LBRs.
+    pub(crate) fn components_that_linux_enables(&self) -> (u64, u64) {
+        let enabled = KNOWN.iter().filter(|known| layout::linux_enables(self, known) == Ok(true));
+        let bits = |supervisor| {
+            let of_kind = enabled.clone().filter(|known| known.is_supervisor() == supervisor);
+            of_kind.map(|known| 1 << known.index).sum()
+        };
+        (bits(false), bits(true))
     }
 
     /// Words the change of the bits in `mask` to `value`: as a whole register, where that is known.
     fn mend(&self, at: Location, mask: u32, value: u32) -> String {
         match if mask == u32::MAX { Ok(0) } else { self.bits(at, !mask) } {
-            Ok(others) => format!("set {at}={:#x}", others | value),
+            Ok(others) => set(at, others | value),
             Err(_) => format!("set the bits {mask:#x} of {at} to {value:#x}"),
         }
     }
+}
+
+fn has_error(findings: &[Finding]) -> bool {
+    findings.iter().any(|finding| finding.severity == Severity::Error)
+}
+
+fn set(at: Location, value: u32) -> String {
+    format!("set {at}={value:#x}")
+}
+
+/// Two mends as one: `set A and B`.
+fn both(first: String, second: String) -> String {
+    format!("{first} and {}", second.strip_prefix("set ").unwrap_or(&second))
 }
 
 fn broken(problem: impl Into<String>, mend: String) -> Outcome {

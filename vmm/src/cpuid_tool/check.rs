@@ -29,8 +29,8 @@ Exit status:
 #[derive(Debug, Args)]
 #[command(after_help = AFTER_HELP)]
 pub struct Options {
-    /// The output of `cpuid -r`, an AIDA64 report, a Firecracker fingerprint or template, or a
-    /// kernel log with "XSAVE consistency problem"; - for standard input
+    /// The output of `cpuid -r`, `kcpuid -r` or `xen-cpuid -p`, a dump from AIDA64, libcpuid,
+    /// Firecracker or Cloud Hypervisor, or a kernel log with "XSAVE consistency problem"; - for standard input
     #[arg(required_unless_present = "host", conflicts_with = "host")]
     file: Option<PathBuf>,
 
@@ -66,7 +66,7 @@ pub fn run(options: &Options) -> Result<Ending> {
     let verdict =
         groups.iter().map(|group| group.report.verdict).max().unwrap_or(Verdict::Incomplete);
     let text = if options.json {
-        let groups: Vec<_> = groups.iter().map(group_json).collect();
+        let groups: Vec<_> = groups.iter().map(|group| group_json(&dump, group)).collect();
         format!(
             "{:#}\n",
             json!({"verdict": names(verdict).0, "format": dump.format().to_string(), "groups": groups})
@@ -136,7 +136,12 @@ fn severity_name(severity: Severity) -> &'static str {
     if severity == Severity::Error { "error" } else { "note" }
 }
 
-fn group_json(Group { cpus, report, .. }: &Group) -> Value {
+/// The names of those of `cpus` that are Xen's policies.
+fn policies<'a>(dump: &'a Dump, cpus: &[u32]) -> Vec<&'a str> {
+    cpus.iter().filter_map(|&cpu| dump.policy(cpu)).collect()
+}
+
+fn group_json(dump: &Dump, Group { cpus, report, .. }: &Group) -> Value {
     let findings = report.findings.iter().map(|finding| {
         json!({
             "rule": finding.rule,
@@ -148,6 +153,7 @@ fn group_json(Group { cpus, report, .. }: &Group) -> Value {
     });
     json!({
         "cpus": cpus,
+        "policies": policies(dump, cpus),
         "verdict": names(report.verdict).0,
         "lbr_depths": report.lbr_depths,
         "lbr_state_size": report.lbr_state_size,
@@ -161,7 +167,11 @@ fn describe(dump: &Dump, groups: &[Group], verdict: Verdict) -> Result<String> {
     let mut text =
         format!("Read {count} CPU{} ({}).\n", if count == 1 { "" } else { "s" }, dump.format());
     for Group { cpus, report, .. } in groups {
-        write!(text, "CPU {}: {}", ranges(cpus), names(report.verdict).1)?;
+        match policies(dump, cpus) {
+            named if named.len() == cpus.len() => write!(text, "Policy {}", joined(named))?,
+            _ => write!(text, "CPU {}", ranges(cpus))?,
+        }
+        write!(text, ": {}", names(report.verdict).1)?;
         if !report.lbr_depths.is_empty() {
             write!(text, "; depths {}", joined(&report.lbr_depths))?;
         }

@@ -1,5 +1,7 @@
 //! `perfvisor cpuid show`, `cpuid check`, `faults` and `--cpuid`.
 
+mod advice;
+
 use std::collections::HashMap;
 use std::fs;
 use std::process::Command;
@@ -99,6 +101,9 @@ fn each_verdict_has_its_exit_status() {
 #[test]
 fn the_host_gets_the_verdict_of_its_own_dump() {
     let dump = host(Command::new(need!(tool("cpuid"))).arg("-r"));
+    check(host(&mut Command::new(need!(tool("cpuid")))).success().stdout_bytes())
+        .exits(2)
+        .stderr_has("run `cpuid -r`");
     let asked = json(&perfvisor("cpuid check --host --json"));
     assert_eq!(asked["verdict"], json(&check(dump.success().stdout_bytes()))["verdict"]);
 }
