@@ -16,6 +16,8 @@ pub const CMDLINE: Range<u64> = 0x2_0000..0x3_0000;
 pub const LEGACY_AREA: Range<u64> = 0x9_FC00..KERNEL_START;
 /// The start of the range in which a guest searches for the RSDP.
 pub const ACPI_TABLES: u64 = 0xE_0000;
+/// F000:FFF0, where real-mode code enters the firmware to restart the machine.
+pub const RESET_VECTOR: u64 = 0xF_FFF0;
 /// Kernels load at or above this.
 pub const KERNEL_START: u64 = 0x10_0000;
 

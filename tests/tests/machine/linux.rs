@@ -98,6 +98,26 @@ fn a_vmlinux_runs_on_the_xapic_and_reboots() {
 }
 
 #[test]
+fn each_way_to_reset_ends_the_run_and_a_panic_is_told_from_a_reboot() {
+    let (kernel, busybox) = (need!(Kernel::find(Series::V6_12)), need!(tool("busybox")));
+    let scratch = Scratch::new();
+    let initrd = shell_initrd(&scratch, &busybox);
+    let panic = "echo c > /proc/sysrq-trigger";
+    // With no reboot=, Linux tries EFI and then jumps to the firmware. The ports have tests of their own.
+    for (cmdline, script, status) in [
+        ("panic=-1", "reboot -f", 0),
+        ("reboot=triple,warm", "reboot -f", 0),
+        ("panic=1 reboot=bios,warm", panic, 125),
+        ("reboot=triple", panic, 125),
+    ] {
+        let vm = Vm::linux(&kernel).arg("--cmdline").arg(format!("{SKIP_CRYPTO_TESTS} {cmdline}"));
+        let run = typing(vm.arg("--initrd").arg(&initrd), script).run();
+        run.exits(status);
+        assert_eq!(run.stderr().contains("kernel panicked"), status != 0, "{run}");
+    }
+}
+
+#[test]
 fn a_kernel_can_unpack_itself_and_its_panic_is_a_failure() {
     let kernel = need!(Kernel::find(Series::V6_1));
     let scratch = Scratch::new();

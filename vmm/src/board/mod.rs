@@ -179,6 +179,11 @@ impl Board {
         }
     }
 
+    /// How a triple fault ends the run, if it is the guest's way to reset the machine.
+    pub fn deliberate_triple_fault(&self) -> Option<Ending> {
+        self.panic_signal.expects_reset(&self.ram).then(|| self.ending_for(Request::Reset))
+    }
+
     fn ending_for(&self, request: Request) -> Ending {
         match request {
             Request::PowerOff => Ending::PowerOff,

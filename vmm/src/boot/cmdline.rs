@@ -4,30 +4,10 @@ use anyhow::{Result, ensure};
 use devices::GuestRam;
 use vm_memory::{Bytes, GuestAddress};
 
-use crate::layout::{CMDLINE, WARM_BOOT_FLAG};
+use crate::layout::CMDLINE;
 
-/// What a PC's firmware finds in [`WARM_BOOT_FLAG`] after a warm reset.
-const WARM_BOOT: u16 = 0x1234;
 /// Linux finds our PMIs slow, and would drop most samples with no word of it in the recording.
 const NO_THROTTLING: &str = "sysctl.kernel.perf_cpu_time_max_percent=0";
-
-/// How the guest marks a reset as the end of a panic.
-///
-/// Distributions build pvpanic as a module, so it misses the panics that matter most, those before
-/// the root is mounted. Every Linux can be told to make only a panic's reset a warm one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PanicSignal {
-    None,
-    WarmReset,
-}
-
-impl PanicSignal {
-    /// Whether the reset that the guest has just asked for ends a panic.
-    pub fn is_raised(self, ram: &GuestRam) -> bool {
-        self == Self::WarmReset
-            && ram.read_obj::<u16>(GuestAddress(WARM_BOOT_FLAG)).is_ok_and(|flag| flag == WARM_BOOT)
-    }
-}
 
 /// The words that are for the kernel. What follows `--` is for init.
 pub fn parameters(cmdline: &str) -> impl Iterator<Item = &str> {
@@ -35,23 +15,25 @@ pub fn parameters(cmdline: &str) -> impl Iterator<Item = &str> {
 }
 
 /// Puts our defaults in front of the user's parameters, leaving out those that the user has set.
-pub fn with_linux_defaults(given: &str) -> (String, PanicSignal) {
+/// Only a panic's reset is to be warm, which is how the machine knows it.
+pub fn with_linux_defaults(given: &str) -> String {
     let values = |name| parameters(given).filter_map(move |word| word.strip_prefix(name));
     let sets_reboot_mode = values("reboot=")
         .flat_map(|value| value.split(','))
         .any(|option| option.starts_with('w') || option.starts_with("panic_"));
 
     let mut words = Vec::new();
-    let mut panic_signal = PanicSignal::None;
     if values("console=").next().is_none() {
         // The early console prints the backlog as soon as it is parsed, so `quiet` must precede it.
         words.extend(parameters(given).find(|&word| word == "quiet"));
         // Without an early console, a kernel that dies in its first second says nothing.
         words.extend(["console=ttyS0", "earlycon=uart,io,0x3f8"]);
     }
-    if values("panic=").next().is_none() && !sets_reboot_mode {
-        words.extend(["panic=-1", "reboot=panic_warm"]);
-        panic_signal = PanicSignal::WarmReset;
+    if values("panic=").next().is_none() {
+        words.push("panic=-1");
+    }
+    if !sets_reboot_mode {
+        words.push("reboot=panic_warm");
     }
     // With the throttle off, Linux refuses a new limit on the rate.
     let limits =
@@ -59,8 +41,20 @@ pub fn with_linux_defaults(given: &str) -> (String, PanicSignal) {
     if limits.into_iter().flat_map(values).next().is_none() {
         words.push(NO_THROTTLING);
     }
-    words.extend(Some(given).filter(|given| !given.is_empty()));
-    (words.join(" "), panic_signal)
+    if sets_reboot_mode {
+        // The last mode wins. Warm or cold means nothing else here, since any reset ends the run.
+        let is_marker = |&(at, _): &(usize, &str)| {
+            given[..at].ends_with(char::is_whitespace)
+                && given[at + 2..].chars().next().is_none_or(char::is_whitespace)
+        };
+        let marker = given.match_indices("--").find(is_marker);
+        let (kernel, init) = given.split_at(marker.map_or(given.len(), |(at, _)| at));
+        words.extend([kernel.trim_end(), "reboot=cold,panic_warm", init]);
+    } else {
+        words.push(given);
+    }
+    words.retain(|word| !word.is_empty());
+    words.join(" ")
 }
 
 /// Writes `cmdline` for a kernel that takes at most `limit` bytes of it, and returns its address.
@@ -86,20 +80,24 @@ mod tests {
         let (console, panic) =
             ("console=ttyS0 earlycon=uart,io,0x3f8", "panic=-1 reboot=panic_warm");
         let (all, perf) = (format!("{console} {panic} {NO_THROTTLING}"), NO_THROTTLING);
+        let modes = "reboot=cold,panic_warm";
         let cases = [
-            ("", all.clone(), PanicSignal::WarmReset),
-            ("console=hvc0 reboot=k", format!("{panic} {perf} "), PanicSignal::WarmReset),
-            ("-- panic=1", format!("{all} "), PanicSignal::WarmReset),
-            ("quiet panic=5", format!("quiet {console} {perf} "), PanicSignal::None),
-            ("reboot=k,warm", format!("{console} {perf} "), PanicSignal::None),
+            ("", all.clone()),
+            ("console=hvc0 reboot=k", format!("{panic} {perf} console=hvc0 reboot=k")),
+            ("-- panic=1", format!("{all} -- panic=1")),
+            ("quiet panic=5", format!("quiet {console} reboot=panic_warm {perf} quiet panic=5")),
+            ("reboot=k,warm", format!("{console} panic=-1 {perf} reboot=k,warm {modes}")),
+            (
+                "reboot=panic_c a=--b -- x",
+                format!("{console} panic=-1 {perf} reboot=panic_c a=--b {modes} -- x"),
+            ),
             (
                 "sysctl.kernel.perf_event_max_sample_rate=30",
-                format!("{console} {panic} "),
-                PanicSignal::WarmReset,
+                format!("{console} {panic} sysctl.kernel.perf_event_max_sample_rate=30"),
             ),
         ];
-        for (given, defaults, signal) in cases {
-            assert_eq!(with_linux_defaults(given), (format!("{defaults}{given}"), signal));
+        for (given, expected) in cases {
+            assert_eq!(with_linux_defaults(given), expected);
         }
     }
 }

@@ -10,7 +10,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use vm_memory::{ByteValued, Bytes, GuestAddress};
 
 use super::placement::{self, Segment};
-use super::{Boot, Kernel, Loaded, cmdline, elf, entry};
+use super::{Boot, Kernel, Loaded, PanicSignal, cmdline, elf, entry};
 use crate::layout::{self, ACPI_TABLES, BOOT_INFO};
 use crate::spec::MachineSpec;
 
@@ -118,7 +118,7 @@ fn load(
     let initrd_limit = u64::from(header.initrd_addr_max) + 1;
     let initrd =
         placement::place(boot, segments, initrd_limit, spec.memory, ram)?.unwrap_or_default();
-    let (text, panic_signal) = cmdline::with_linux_defaults(&boot.cmdline);
+    let text = cmdline::with_linux_defaults(&boot.cmdline);
 
     let hdr = setup_header {
         type_of_loader: LOADER_UNDEFINED,
@@ -137,5 +137,5 @@ fn load(
 
     let mut entry = entry::long_mode(ram, entry_point)?;
     entry.gpr[gpr::RSI] = BOOT_INFO;
-    Ok(Loaded { entry, panic_signal })
+    Ok(Loaded { entry, panic_signal: PanicSignal::WarmReset })
 }

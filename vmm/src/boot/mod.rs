@@ -9,6 +9,7 @@ mod image;
 mod linux;
 mod multiboot;
 mod placement;
+mod reset;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod tests;
 
@@ -16,8 +17,8 @@ use anyhow::Result;
 use devices::GuestRam;
 use engine::CpuState;
 
-pub use cmdline::PanicSignal;
 pub use image::{Format, Kernel, Payload};
+pub use reset::PanicSignal;
 
 use crate::spec::MachineSpec;
 
@@ -58,6 +59,7 @@ pub struct Loaded {
 /// Loads `boot` into fresh, zeroed `ram`.
 pub fn load(boot: &Boot, spec: &MachineSpec, ram: &GuestRam) -> Result<Loaded> {
     acpi::write_tables(ram, spec.cpus)?;
+    reset::install(ram)?;
     match boot.kernel.format() {
         Format::BzImage => linux::load_bzimage(boot, spec, ram),
         Format::Vmlinux => linux::load_vmlinux(boot, spec, ram),

@@ -208,7 +208,11 @@ impl Vcpu {
                 "the engine does not model {feature}, which vCPU {index} needs for the instruction \
                  at {instruction}"
             ),
-            Exit::TripleFault => return Err(triple_fault(index, &self.cpu)),
+            Exit::TripleFault => {
+                let board = self.platform.board();
+                let ending = board.deliberate_triple_fault();
+                board.stopper.stop(ending.ok_or_else(|| triple_fault(index, &self.cpu))?);
+            }
         }
         Ok(())
     }
