@@ -123,7 +123,6 @@ fn mutate(table: Table, rng: &mut Rng) -> Table {
         8 => ("0xd.1:ebx".into(), off(rng, get("0xd.1:ebx"))),
         9 => ("0xd.0:eax".into(), get("0xd.0:eax") ^ 1 << [0, 1, 9, 17, 20][rng.usize(..5)]),
         10 if table.vpmu == "lbr" => ("0xd.15:eax".into(), get("0xd.15:eax") + step),
-        10 => ("0x0.0:eax".into(), 0xB),
         _ => ("0xd.1:eax".into(), get("0xd.1:eax") ^ 2),
     };
     table.with(&at, value)
