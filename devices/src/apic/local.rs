@@ -124,6 +124,11 @@ impl LocalApic {
         self.page | mode | if self.id == 0 { BASE_BSP } else { 0 }
     }
 
+    /// Whether IA32_APIC_BASE leaves it on.
+    pub fn is_globally_enabled(&self) -> bool {
+        self.mode != Mode::Disabled
+    }
+
     /// Writes IA32_APIC_BASE ("x2APIC State Transitions").
     pub fn set_base_msr(&mut self, value: u64) -> Result<(), InvalidAccess> {
         if value & !(BASE_ADDRESS | BASE_EN | BASE_EXTD | BASE_BSP) != 0 {

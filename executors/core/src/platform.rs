@@ -51,6 +51,11 @@ pub trait Platform {
     /// The guest's time-stamp counter.
     fn tsc(&mut self) -> u64;
 
+    /// Whether IA32_APIC_BASE leaves the local APIC on. If not, CPUID hides it.
+    fn has_apic(&self) -> bool {
+        true
+    }
+
     /// CR8: bits 7:4 of the APIC's task priority.
     fn cr8(&mut self) -> u8;
 

@@ -1,6 +1,8 @@
 //! An instruction in the form that the interpreter runs: a handler and flattened operands.
 
-use iced_x86::{CodeSize, FlowControl, Instruction, OpKind, Register};
+use iced_x86::{
+    CodeSize, Decoder, DecoderError, DecoderOptions, FlowControl, Instruction, OpKind, Register,
+};
 
 use crate::cpu::Core;
 use crate::fault::Fault;
@@ -159,9 +161,37 @@ impl Decoded {
         }
     }
 
+    /// Bytes that are no instruction. `bytes` starts with them.
+    pub fn invalid(instruction: &Instruction, bytes: &[u8], bitness: u32) -> Self {
+        let handler: Handler =
+            match bytes.get(..MAX_LENGTH).filter(|_| instruction.len() == MAX_LENGTH) {
+                Some(bytes) if goes_on(bytes, bitness) => |_, _| Err(Fault::GP),
+                _ => |_, _| Err(Fault::UD),
+            };
+        Self { handler, ..Self::new(instruction) }
+    }
+
     /// The size of the first operand, which is the operation's size for most instructions.
     #[inline(always)]
     pub fn size(&self) -> u8 {
         self.operands[0].size
     }
+}
+
+/// Whether an instruction is longer than `bytes`, which are as many as one may have.
+///
+/// The decoder calls that invalid, like a bad opcode in the last byte. So it is asked again without
+/// one prefix that changes no length.
+fn goes_on(bytes: &[u8], bitness: u32) -> bool {
+    let is_spare = |at: usize| match bytes[at] {
+        0x26 | 0x2E | 0x36 | 0x3E | 0x64 | 0x65 | 0xF0 | 0xF2 | 0xF3 => Some(true),
+        0x66 | 0x67 => Some(bytes[at + 1] == bytes[at]),
+        0x40..=0x4F if bitness == 64 => Some(bytes[at + 1] & 0xF0 == 0x40),
+        _ => None,
+    };
+    (0..bytes.len() - 1).map_while(is_spare).position(|spare| spare).is_none_or(|at| {
+        let shorter = [&bytes[..at], &bytes[at + 1..]].concat();
+        let mut decoder = Decoder::new(bitness, &shorter, DecoderOptions::NONE);
+        decoder.decode().is_invalid() && decoder.last_error() == DecoderError::NoMoreBytes
+    })
 }

@@ -74,6 +74,8 @@ pub struct Engine {
     pub(crate) slow_steps: u32,
     /// The value of `tally.instructions` at which interrupts are held back, by STI or MOV SS.
     pub(crate) shadow_at: Option<u64>,
+    /// The last instruction loaded SS, and holds back the data breakpoints with these DR6 bits.
+    pub(crate) held_traps: Option<u64>,
     /// An interrupt was pending at the last poll, so setting IF must end the slice.
     pub(crate) interrupt_waiting: bool,
     /// A serialising instruction ran: code that others wrote must be seen from here on.
@@ -112,6 +114,7 @@ impl Engine {
             slice_end: 0,
             slow_steps: 0,
             shadow_at: None,
+            held_traps: None,
             interrupt_waiting: false,
             serialized: false,
             watchpoint_hits: 0,

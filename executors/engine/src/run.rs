@@ -5,7 +5,7 @@
 
 use std::fmt;
 
-use crate::bits::{dr7, rflags};
+use crate::bits::rflags;
 use crate::code::CodeCache;
 use crate::cpu::Core;
 use crate::decode::{Decoded, MAX_LENGTH};
@@ -172,12 +172,13 @@ impl Core<'_> {
 
         let outcome = if self.stops.is_armed() {
             self.run_to_stop(&mut code.blocks)
-        } else if self.state.flag(rflags::TF) || self.state.dr7 & dr7::ENABLES != 0 {
+        } else if self.needs_stepping() {
             self.run_debugged(&mut code.blocks)
         } else {
             // With no breakpoint to suppress, RF would only be cleared one instruction later.
             self.state.rflags &= !rflags::RF;
-            code.run(self)
+            let outcome = code.run(self);
+            self.trap_on_watchpoints(outcome)
         };
         self.state.interrupt_shadow = self.shadow_at == Some(self.tally.instructions);
         self.settle_pmu();
@@ -206,6 +207,8 @@ impl Core<'_> {
     pub(crate) fn attempt(&mut self, instruction: &Decoded) -> Result<(), Fault> {
         let rip = self.state.rip;
         self.state.rip = rip.wrapping_add(instruction.length.into());
-        (instruction.handler)(self, instruction).inspect_err(|_| self.state.rip = rip)
+        (instruction.handler)(self, instruction)
+            .map_err(|fault| self.for_operand(fault, instruction))
+            .inspect_err(|_| self.state.rip = rip)
     }
 }

@@ -160,6 +160,10 @@ impl Platform for Filter<'_> {
         self.platform.tsc()
     }
 
+    fn has_apic(&self) -> bool {
+        self.platform.has_apic()
+    }
+
     fn cr8(&mut self) -> u8 {
         self.platform.cr8()
     }

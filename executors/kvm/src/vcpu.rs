@@ -87,6 +87,16 @@ impl KvmVcpu {
         self.fd.get_kvm_run().request_interrupt_window = (pending.interrupt && !is_open).into();
     }
 
+    /// KVM derives CPUID's APIC bit from its own copy of IA32_APIC_BASE.
+    fn show_apic(&mut self, has_apic: bool) {
+        const ENABLE: u64 = 1 << 11;
+        let base = &mut self.fd.sync_regs_mut().sregs.apic_base;
+        if (*base & ENABLE != 0) != has_apic {
+            *base ^= ENABLE;
+            self.fd.set_sync_dirty_reg(SyncReg::SystemRegister);
+        }
+    }
+
     fn window_has_opened(&mut self) -> bool {
         let run = self.fd.get_kvm_run();
         run.exit_reason == kvm_bindings::KVM_EXIT_IRQ_WINDOW_OPEN && run.kvm_dirty_regs == 0
@@ -195,6 +205,7 @@ impl NativeExecutor for KvmVcpu {
             (NativeExit::Stopped, 0)
         } else {
             self.inject(platform, pending);
+            self.show_apic(platform.has_apic());
             let offset = platform.tsc_offset();
             if self.tsc_offset.replace(offset) != Some(offset) {
                 vm::set_tsc_offset(&self.fd, offset)?;

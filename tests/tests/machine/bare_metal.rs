@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::Duration;
 
-use perfvisor_tests::{Vm, host, need, tool};
+use perfvisor_tests::{Vm, host, kvm, need, tool};
 
 use crate::support::BareMetal;
 
@@ -59,6 +59,15 @@ fn a_missing_instruction_is_reported_with_its_address_and_bytes() {
     let guest = BareMetal::build();
     let report = format!("lacks the instruction at {:#x}: 0f 01 c2", guest.address_of("lacking"));
     guest.vm("vmlaunch").run().exits(125).stderr_has(&report);
+}
+
+#[test]
+fn cpuid_follows_the_apic_and_a_hypercall_is_refused() {
+    let guest = BareMetal::build();
+    for accel in ["soft", "auto"].into_iter().chain(kvm().ok().map(|()| "kvm")) {
+        let run = guest.vm("probe").args(["--accel", accel]).run();
+        run.exits(1).stdout_has("APIC off 0x0\nAPIC on 0x1\nhypercall 0xfffffc18\n");
+    }
 }
 
 #[test]

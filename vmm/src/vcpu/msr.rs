@@ -26,6 +26,9 @@ const MISC_FAST_STRINGS: u64 = 1 << 0;
 const MISC_PERFMON_AVAILABLE: u64 = 1 << 7;
 const MISC_BTS_UNAVAILABLE: u64 = 1 << 11;
 const MISC_PEBS_UNAVAILABLE: u64 = 1 << 12;
+/// Fast strings, thermal control, SpeedStep, MONITOR, the limit on CPUID, xTPR and XD disable.
+const MISC_WRITABLE: u64 =
+    MISC_FAST_STRINGS | 1 << 3 | 1 << 16 | 1 << 18 | 1 << 22 | 1 << 23 | 1 << 34;
 
 const VARIABLE_MTRRS: usize = 8;
 const MTRRCAP_WC: u64 = 1 << 10;
@@ -95,10 +98,9 @@ impl Msrs {
         let (register, allowed) = match msr {
             // Software clears it, and CPUID then loads the revision again.
             IA32_BIOS_SIGN_ID => return Ok(()),
-            // Its other bits are read-only, or control what this CPU lacks.
+            // A write to its read-only bits is ignored.
             IA32_MISC_ENABLE => {
-                self.misc_enable =
-                    self.misc_enable & !MISC_FAST_STRINGS | value & MISC_FAST_STRINGS;
+                self.misc_enable = self.misc_enable & !MISC_WRITABLE | value & MISC_WRITABLE;
                 return Ok(());
             }
             IA32_MCG_STATUS => (&mut self.mcg_status, MCG_STATUS_BITS),
@@ -156,6 +158,8 @@ pub mod tests {
 
         assert_eq!(msrs.write(IA32_MISC_ENABLE, MISC_PERFMON_AVAILABLE), Ok(()));
         assert_eq!(msrs.read(IA32_MISC_ENABLE), Ok(MISC_BTS_UNAVAILABLE | MISC_PEBS_UNAVAILABLE));
+        assert_eq!(msrs.write(IA32_MISC_ENABLE, u64::MAX), Ok(()));
+        assert_eq!(msrs.read(IA32_MISC_ENABLE), Ok(0x4_00C5_1809));
         assert_eq!(msrs.write(IA32_ARCH_CAPABILITIES, 0), Err(GeneralProtection));
         assert_eq!(msrs.read(0x1234), Err(GeneralProtection));
     }

@@ -28,6 +28,7 @@ pub struct VcpuPlatform {
     /// What the APIC had pending when it was last locked. With this, a poll takes no lock.
     pending: Pending,
     timer_deadline: Option<u64>,
+    has_apic: bool,
     /// When the executor must give the vCPU back for an observer.
     alarm: Option<Alarm>,
     /// Whoever has paused the machine has the vCPU, and may run it.
@@ -43,6 +44,7 @@ impl VcpuPlatform {
             tsc_adjust: 0,
             pending: Pending::default(),
             timer_deadline: None,
+            has_apic: true,
             alarm: None,
             is_parked: false,
         }
@@ -101,6 +103,7 @@ impl VcpuPlatform {
             interrupt: apic.pending_interrupt().is_some(),
         };
         self.timer_deadline = apic.timer_deadline();
+        self.has_apic = apic.is_globally_enabled();
         result
     }
 
@@ -217,6 +220,10 @@ impl Platform for VcpuPlatform {
 
     fn tsc(&mut self) -> u64 {
         self.board.clock.scale(ordered_host_tsc()).wrapping_add(self.tsc_offset())
+    }
+
+    fn has_apic(&self) -> bool {
+        self.has_apic
     }
 
     fn cr8(&mut self) -> u8 {

@@ -132,5 +132,9 @@ impl Blocks {
 fn decode(key: Key, bytes: &[u8]) -> Option<Decoded> {
     let mut decoder = Decoder::new(key.bitness(), bytes, DecoderOptions::NONE);
     let instruction = decoder.decode();
-    (decoder.last_error() != DecoderError::NoMoreBytes).then(|| Decoded::new(&instruction))
+    match decoder.last_error() {
+        DecoderError::None => Some(Decoded::new(&instruction)),
+        DecoderError::NoMoreBytes => None,
+        _ => Some(Decoded::invalid(&instruction, bytes, key.bitness())),
+    }
 }

@@ -4,8 +4,9 @@ use super::alu::mask;
 use crate::bits::gpr::RSP;
 use crate::bits::seg::SS;
 use crate::cpu::Core;
-use crate::decode::{Decoded, Place};
+use crate::decode::{Decoded, Operand, Place};
 use crate::fault::Fault;
+use crate::memory::is_canonical;
 use crate::{Exception, Segment};
 
 impl Core<'_> {
@@ -80,6 +81,19 @@ impl Core<'_> {
         let (new, result) = change(self.get(decoded, 0)?);
         self.set(decoded, 0, new)?;
         Ok(result)
+    }
+
+    /// The fault of an instruction whose memory operand may be a non-canonical one through SS.
+    #[cold]
+    pub(crate) fn for_operand(&self, fault: Fault, decoded: &Decoded) -> Fault {
+        let in_memory = decoded.operands.iter().find(|operand| operand.place == Place::Memory);
+        let is_wild = |operand: &Operand| {
+            let first = self.address(decoded);
+            !is_canonical(first)
+                || !is_canonical(first.wrapping_add((operand.size.max(1) - 1).into()))
+        };
+        let on_stack = usize::from(decoded.address.segment) == SS && in_memory.is_some_and(is_wild);
+        if on_stack { as_stack_fault(fault) } else { fault }
     }
 
     /// The width of the stack pointer, in bytes.

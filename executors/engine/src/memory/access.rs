@@ -204,8 +204,7 @@ impl Core<'_> {
         if let Some(host) = self.tlb.data(linear, 1, access, by) {
             return Some(host);
         }
-        if self.state.dr7 & dr7::ENABLES != 0 || self.stops.watches(linear & !PAGE_MASK, PAGE_SIZE)
-        {
+        if self.is_watched(linear) {
             return None;
         }
         let cr2 = self.state.cr2;
@@ -215,6 +214,14 @@ impl Core<'_> {
         host.filter(|_| {
             access == Access::Read || !self.ram.watch.holds_code(physical >> PAGE_SHIFT)
         })
+    }
+
+    /// Whether the guest or the host's debugger has a watchpoint in the page of `linear`.
+    fn is_watched(&self, linear: u64) -> bool {
+        let page = linear & !PAGE_MASK;
+        self.stops.watches(page, PAGE_SIZE)
+            || self.state.dr7 & dr7::ENABLES != 0
+                && self.watchpoints_on(page, PAGE_SIZE, Access::Write) != 0
     }
 
     /// Has the TLB serve an access from now on, if it can. This raises no fault.
@@ -243,6 +250,9 @@ impl Core<'_> {
         }
         if self.state.dr7 & dr7::ENABLES != 0 {
             self.watchpoint_hits |= self.watchpoints_on(linear, length as u64, access);
+            if self.watchpoint_hits != 0 {
+                self.end_slice();
+            }
         }
         self.check_watchpoints(linear, length as u64, access);
         Ok([Some(first), second])
@@ -259,9 +269,7 @@ impl Core<'_> {
         let physical = translation.physical;
         let host = self.ram.host(physical);
         if let Some(host) = host
-            && !self.stops.watches(linear & !PAGE_MASK, PAGE_SIZE)
-            && (self.state.dr7 & dr7::ENABLES == 0
-                || self.watchpoints_on(linear & !PAGE_MASK, PAGE_SIZE, Access::Write) == 0)
+            && !self.is_watched(linear)
         {
             let frame = physical >> PAGE_SHIFT;
             let writable = translation.cache_writes && !self.ram.watch.holds_code(frame);

@@ -10,6 +10,9 @@ use crate::decode::Decoded;
 use crate::fault::Fault;
 use crate::interpret::Outcome;
 
+/// In EDX of leaf 1.
+const CPUID_APIC: u32 = 1 << 9;
+
 pub(super) fn move_from_control(core: &mut Core, decoded: &Decoded) -> Outcome {
     core.require_ring_0()?;
     let value = match decoded.instruction.op1_register().number() {
@@ -119,6 +122,15 @@ pub(super) fn pause(core: &mut Core, _: &Decoded) -> Outcome {
     Ok(())
 }
 
+/// CPUID shows KVM's signature and none of its features, so this is KVM's answer to any call.
+pub(super) fn hypercall(core: &mut Core, _: &Decoded) -> Outcome {
+    const KVM_EPERM: u64 = 1;
+    const KVM_ENOSYS: u64 = 1000;
+    let error = if core.state.cpl() == 0 { KVM_ENOSYS } else { KVM_EPERM };
+    core.set_register(RAX, if core.state.is_64_bit() { 8 } else { 4 }, error.wrapping_neg());
+    Ok(())
+}
+
 pub(super) fn cpuid(core: &mut Core, _: &Decoded) -> Outcome {
     let live = cpuid::Live {
         apic_id: core.apic_id,
@@ -126,7 +138,11 @@ pub(super) fn cpuid(core: &mut Core, _: &Decoded) -> Outcome {
         xcr0: core.state.xcr0,
         xss: core.pmu.xss(),
     };
-    let found = core.cpuid.query(core.state.gpr[RAX] as u32, core.state.gpr[RCX] as u32, &live);
+    let leaf = core.state.gpr[RAX] as u32;
+    let mut found = core.cpuid.query(leaf, core.state.gpr[RCX] as u32, &live);
+    if leaf == 1 && !core.platform.has_apic() {
+        found.edx &= !CPUID_APIC;
+    }
     for (register, value) in
         [(RAX, found.eax), (RBX, found.ebx), (RCX, found.ecx), (RDX, found.edx)]
     {

@@ -1,4 +1,9 @@
 //! The guest's debug registers, breakpoints and single-stepping.
+//!
+//! A watchpoint costs nothing off its own page. That page stays out of the TLB, so each access to it
+//! takes the slow path, and one that hits ends the slice. The rest need a look at each instruction.
+
+use std::mem::take;
 
 use crate::Exception;
 use crate::bits::rflags::{RF, TF};
@@ -42,37 +47,100 @@ impl Core<'_> {
         self.state.dr6 = self.state.dr6 & !dr6::BREAKPOINTS | causes;
     }
 
+    /// The address of each enabled breakpoint, and whether it is on an instruction.
+    fn breakpoints(&self) -> impl Iterator<Item = (u64, bool)> + use<> {
+        let (dr, dr7) = (self.state.dr, self.state.dr7);
+        let enabled = (0..4).filter(move |n| dr7 >> (2 * n) & 3 != 0);
+        enabled.map(move |n| (dr[n], dr7 >> (16 + 4 * n) & 3 == ON_EXECUTE))
+    }
+
+    /// Whether the slice must go through [`run_debugged`](Self::run_debugged).
+    #[inline]
+    pub(crate) fn needs_stepping(&self) -> bool {
+        self.state.flag(TF)
+            || self.state.dr7 & dr7::ENABLES != 0
+                && (self.held_traps.is_some() || self.breakpoints().any(|(_, on_code)| on_code))
+    }
+
+    /// After MOV SS or POP SS: its watchpoints wait for the next instruction, whose own breakpoint
+    /// does not fire (SDM Vol. 3, "Masking exceptions and interrupts when switching stacks").
+    pub(super) fn hold_debug_traps(&mut self) {
+        if self.state.dr7 & dr7::ENABLES != 0 {
+            self.held_traps = Some(take(&mut self.watchpoint_hits));
+            self.end_slice();
+        }
+    }
+
+    /// Raises #DB if the slice's last instruction, which came to `outcome`, hit a watchpoint.
+    #[inline]
+    pub(crate) fn trap_on_watchpoints(&mut self, outcome: Outcome) -> Outcome {
+        if self.watchpoint_hits == 0 { outcome } else { self.trap_after(outcome, 0) }
+    }
+
+    /// Raises #DB for `causes` and the watchpoints hit, unless the instruction has faulted.
+    #[cold]
+    fn trap_after(&mut self, outcome: Outcome, causes: u64) -> Outcome {
+        let causes = causes | take(&mut self.watchpoint_hits);
+        match outcome {
+            Ok(()) => {}
+            Err(Fault::Unfinished) => self.state.rflags |= RF,
+            Err(_) => return outcome,
+        }
+        if causes == 0 {
+            return outcome;
+        }
+        self.set_debug_status(causes);
+        *self.pending_exception = Some(DEBUG_EXCEPTION);
+        self.end_slice();
+        Ok(())
+    }
+
     /// Runs a slice one instruction at a time, for a guest that has TF or a breakpoint set.
     pub(crate) fn run_debugged(&mut self, blocks: &mut Blocks) -> Outcome {
         let poll_at = self.tally.instructions + POLL_INTERVAL;
         while self.tally.instructions < self.slice_end.min(poll_at) {
-            let hits = self.watchpoints_on(self.state.linear_rip(), 1, Access::Execute);
-            if hits != 0 && !self.state.flag(RF) {
-                self.set_debug_status(hits);
-                return Err(Fault::Exception(DEBUG_EXCEPTION));
-            }
-            let stepping = self.state.flag(TF);
-            self.state.rflags &= !RF;
+            let held = self.held_traps.take();
+            // A breakpoint comes before a fault of the fetch.
+            self.check_breakpoint(held)?;
             let key = blocks.key(self)?;
-            let instruction = blocks.instruction(self, key)?;
-            let taken_before = self.tally.taken_branches;
-            let outcome = self.execute(instruction);
-            let causes = std::mem::take(&mut self.watchpoint_hits);
-            match outcome {
-                Ok(()) => {}
-                Err(Fault::Unfinished) => self.state.rflags |= RF,
-                Err(_) => return outcome,
+            let block = blocks.enter(self, key)?;
+            for (index, instruction) in blocks.instructions(block).iter().enumerate() {
+                if index > 0 {
+                    self.check_breakpoint(None)?;
+                }
+                self.step(instruction, held.filter(|_| index == 0).unwrap_or(0))?;
+                if self.tally.instructions >= self.slice_end {
+                    break;
+                }
             }
-            let due = !self.pmu.steps_on_branches() || self.tally.taken_branches != taken_before;
-            let causes = causes | when(stepping && due && self.traps_after(instruction), dr6::BS);
-            if causes != 0 {
-                self.set_debug_status(causes);
-                *self.pending_exception = Some(DEBUG_EXCEPTION);
-                break;
-            }
-            outcome?;
         }
         Ok(())
+    }
+
+    fn check_breakpoint(&mut self, held: Option<u64>) -> Outcome {
+        let hits = self.watchpoints_on(self.state.linear_rip(), 1, Access::Execute);
+        if hits != 0 && !self.state.flag(RF) && held.is_none() {
+            self.set_debug_status(hits);
+            return Err(Fault::Exception(DEBUG_EXCEPTION));
+        }
+        Ok(())
+    }
+
+    /// Executes one instruction, and raises the traps that follow it. `held` are the last one's.
+    fn step(&mut self, instruction: &Decoded, mut held: u64) -> Outcome {
+        let (stepping, taken_before) = (self.state.flag(TF), self.tally.taken_branches);
+        self.state.rflags &= !RF;
+        let outcome = self.execute(instruction);
+        if held != 0 {
+            // Only the first of a run of stack switches holds a trap back.
+            held |= self.held_traps.take().unwrap_or(0);
+        }
+        let due = !self.pmu.steps_on_branches() || self.tally.taken_branches != taken_before;
+        let causes = held | when(stepping && due && self.traps_after(instruction), dr6::BS);
+        if causes | self.watchpoint_hits == 0 && outcome.is_ok() {
+            return Ok(());
+        }
+        self.trap_after(outcome, causes)
     }
 
     /// Whether the single-step trap follows `instruction`, which began with TF set.
@@ -122,8 +190,10 @@ pub(super) fn move_to_debug(core: &mut Core, decoded: &Decoded) -> Outcome {
         _ => core.state.dr[number] = value,
     }
     // Watched pages must leave the TLB, since only a miss looks for watchpoints.
-    if number != 6 && core.state.dr7 & dr7::ENABLES != 0 {
-        core.tlb.flush_all();
+    for (address, on_code) in core.breakpoints() {
+        if !on_code {
+            core.tlb.flush_page(address);
+        }
     }
     core.serialize();
     Ok(())

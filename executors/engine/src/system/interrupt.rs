@@ -93,7 +93,7 @@ impl Core<'_> {
         }
         self.state.halted = false;
         self.state.interrupt_shadow = false;
-        self.watchpoint_hits = 0;
+        (self.watchpoint_hits, self.held_traps) = (0, None);
         Ok(())
     }
 

@@ -80,6 +80,8 @@ pub(crate) fn handler(instruction: &Instruction) -> Option<Handler> {
         Rdtscp => msr::rdtscp,
         Rdpid => |c, d| c.set(d, 0, c.state.tsc_aux),
         Cpuid => control::cpuid,
+        // On AMD hosts, KVM rewrites the first as the second.
+        Vmcall | Vmmcall => control::hypercall,
         Hlt => control::hlt,
         Pause => control::pause,
         Clts => control::clts,

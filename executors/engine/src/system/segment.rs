@@ -166,6 +166,7 @@ pub(super) fn move_to_segment(core: &mut Core, decoded: &Decoded) -> Outcome {
     core.load_segment(register, selector as u16)?;
     if register == SS {
         core.cast_shadow();
+        core.hold_debug_traps();
     }
     Ok(())
 }
@@ -188,6 +189,7 @@ pub(super) fn pop(core: &mut Core, decoded: &Decoded) -> Outcome {
     core.move_stack(size.into());
     if register == SS {
         core.cast_shadow();
+        core.hold_debug_traps();
     }
     Ok(())
 }

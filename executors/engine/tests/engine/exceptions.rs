@@ -111,6 +111,59 @@ fn an_unknown_instruction_is_reported_with_its_address_and_bytes() {
 }
 
 #[test]
+fn bytes_that_are_no_instruction_get_their_own_fault_and_no_report() {
+    let ud = exception(Exception::UD);
+    let padded = |prefix: u8, length: usize, tail: &[u8]| {
+        [&vec![prefix; length - tail.len()], tail].concat()
+    };
+    let mut guest = Guest::new();
+    for prefix in [0x66, 0x2E, 0x48] {
+        let (add, bad_opcode) = (&[0x83, 0xC0, 1], &[0x06]);
+        guest.complete(USER_CS, &padded(prefix, 15, add));
+        for (code, fault) in [
+            (padded(prefix, 16, add), GP),
+            (padded(prefix, 40, add), GP),
+            (padded(prefix, 16, bad_opcode), GP),
+            (padded(prefix, 14, bad_opcode), ud),
+            (padded(prefix, 15, &[0xF0, 0x90]), ud),
+            (padded(prefix, 3, &[0x0F, 0x04]), ud),
+        ] {
+            assert_eq!(
+                (guest.run(USER_CS, &code), guest.cpu.state.rip),
+                (fault, CODE),
+                "{code:x?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_wild_address_through_ss_is_a_stack_fault() {
+    let stack_fault = exception_with(Exception::SS, 0);
+    let mut guest = Guest::new();
+    for (code, fault) in [
+        (assemble!("bts rbp, 60", "mov eax, [rbp]"), stack_fault),
+        (assemble!("bts rsp, 60", "movups [rsp + 8], xmm0"), stack_fault),
+        (assemble!("bts rsp, 60", "push rax"), stack_fault),
+        (assemble!("bts rsi, 60", "push [rsi]"), GP),
+        (assemble!("movaps xmm0, [rsp - 17]"), GP),
+    ] {
+        assert_eq!(guest.run(USER_CS, code), fault, "{code:x?}");
+    }
+}
+
+#[test]
+fn a_hypercall_gets_kvms_refusal() {
+    let mut guest = Guest::new();
+    for code in [assemble!("vmcall"), assemble!("vmmcall")] {
+        for (cs, result) in [(KERNEL_CS, -1000), (USER_CS, -1), (USER_CS_32, 0xFFFF_FFFF)] {
+            guest.complete(cs, code);
+            assert_eq!(guest.cpu.state.gpr[RAX] as i64, result);
+        }
+    }
+}
+
+#[test]
 fn syscall_and_sysret_round_trip() {
     let mut guest = Guest::new();
     let state = &mut guest.cpu.state;

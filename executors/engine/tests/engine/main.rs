@@ -1,6 +1,7 @@
 //! The engine's tests on the interpreter, in one binary so that they share their support code and link once.
 
 mod coherence;
+mod debugging;
 mod exceptions;
 mod fpu;
 mod oracle;

@@ -3,6 +3,8 @@
 
 #[path = "../engine/coherence.rs"]
 mod coherence;
+#[path = "../engine/debugging.rs"]
+mod debugging;
 mod eviction;
 #[path = "../engine/exceptions.rs"]
 mod exceptions;
