@@ -1,15 +1,15 @@
 //! Builds a small Linux 6.12 with several bugs in its LBR driver, for `check-kernel` to find.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use std::thread::available_parallelism;
 
 use anyhow::{Context, Result};
 
 use crate::cargo::run;
+use crate::linux_source;
 
-const SOURCE_PACKAGE: &str = "linux-source-6.12";
 const LBR_SOURCE: &str = "arch/x86/events/intel/lbr.c";
 /// The line that compares the size in CPUID with the size of the buffer.
 const COMPARISON: &str = "!= get_lbr_state_size()";
@@ -50,7 +50,7 @@ const OPTIONS: &[&str] = &[
 /// Builds a bzImage for each of the variants, in `folder`. A second call rebuilds little.
 pub fn build(folder: &Path) -> Result<()> {
     fs::create_dir_all(folder)?;
-    let tree = unpack_source(folder)?;
+    let tree = linux_source::unpack(folder, &[])?;
     let make = |target: &str| {
         let jobs = available_parallelism().map_or(1, usize::from);
         run(Command::new("make").arg(format!("-sj{jobs}")).arg(target).current_dir(&tree))
@@ -77,22 +77,6 @@ pub fn build(folder: &Path) -> Result<()> {
         fs::copy(tree.join("arch/x86/boot/bzImage"), folder.join(name))?;
     }
     Ok(())
-}
-
-fn unpack_source(folder: &Path) -> Result<PathBuf> {
-    let tree = folder.join(SOURCE_PACKAGE);
-    if !tree.exists() {
-        eprintln!("fetching {SOURCE_PACKAGE}");
-        let staging = folder.join("staging");
-        fs::create_dir_all(&staging)?;
-        let script = format!(
-            "apt-get download {SOURCE_PACKAGE} && dpkg-deb -x *.deb . && tar xf usr/src/{SOURCE_PACKAGE}.tar.xz"
-        );
-        run(Command::new("sh").args(["-c", &script]).current_dir(&staging))?;
-        fs::rename(staging.join(SOURCE_PACKAGE), &tree)?;
-        fs::remove_dir_all(staging)?;
-    }
-    Ok(tree)
 }
 
 fn replace_line(source: &str, mark: &str, new: &str) -> Result<String> {

@@ -6,6 +6,7 @@ mod cargo;
 mod deb;
 mod fuzz;
 mod install_check;
+mod linux_source;
 mod setup;
 
 use std::ffi::OsString;
@@ -30,8 +31,10 @@ enum Task {
     Setup,
     /// Fetch the current versions of the Debian kernels that the tests boot
     Kernels,
-    /// Set up, then run perf's own test of branch stack sampling in a guest
+    /// Set up, then run perf's own tests in a guest
     PerfTest,
+    /// Set up, build Linux's x86 selftests, and run them in a guest
+    Selftests,
     /// Set up, then boot Linux on mutated CPUID tables, to test the verdicts and mends of cpuid check
     CpuidAdvice {
         /// How many tables to try
@@ -91,7 +94,17 @@ fn perform(task: Task) -> Result<()> {
         }
         Task::Setup => prepare(Profile::Dev).map(drop),
         Task::Kernels => setup::fetch_kernels(&build_perfvisor(Profile::Dev)?, Refresh::Always),
-        Task::PerfTest => run_ignored(prepare(Profile::Dev)?, "perf", ""),
+        Task::PerfTest => {
+            run_ignored(prepare(Profile::Dev)?, "tools", "perf_test")?;
+            run_ignored(prepare(Profile::Dev)?, "perf", "")
+        }
+        Task::Selftests => {
+            let mut cargo = prepare(Profile::Dev)?;
+            setup::install(linux_source::SELFTEST_PACKAGES)?;
+            let programs = linux_source::build_selftests(&checkout().join("target/selftests"))?;
+            cargo.env("PERFVISOR_SELFTESTS", programs);
+            run_ignored(cargo, "tools", "selftests")
+        }
         Task::CpuidAdvice { mutations } => {
             let mut cargo = prepare(Profile::Dev)?;
             cargo.env("PERFVISOR_MUTATIONS", mutations.to_string());

@@ -17,6 +17,7 @@ mod record;
 mod release;
 mod scaling;
 mod turns;
+mod watchpoint;
 
 use std::env;
 use std::process::ExitCode;
@@ -40,6 +41,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("fleet-memory", fleet::memory),
     ("fleet-stall", fleet::stalled_client),
     ("gpu", gpu::run),
+    ("watchpoint", watchpoint::run),
     ("kvm-overhead", kvm::overhead),
     ("kvm-sample", kvm::sample_cost),
     ("kvm-linux", linux_sample::run),

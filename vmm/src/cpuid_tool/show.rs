@@ -74,8 +74,10 @@ impl<'a> View<'a> {
             .map(|leaf| (leaf, 0));
         let listed =
             self.table.entries(&self.live).map(|entry| (entry.leaf, entry.subleaf.unwrap_or(0)));
+        let announced = self.live.xcr0 | self.live.xss;
+        let components = (2..63).filter(|index| announced >> index & 1 != 0).map(|n| (0xD, n));
         writeln!(out, "CPU {}:", self.live.apic_id)?;
-        for (leaf, subleaf) in in_range.chain(listed).collect::<BTreeSet<_>>() {
+        for (leaf, subleaf) in in_range.chain(listed).chain(components).collect::<BTreeSet<_>>() {
             let Registers { eax, ebx, ecx, edx } = self.leaf(leaf, subleaf);
             writeln!(
                 out,
