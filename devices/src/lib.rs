@@ -24,7 +24,9 @@ pub mod traffic;
 pub mod virtio;
 
 pub use msi::{Msi, MsiSink};
-pub use ram::{GuestRam, GuestRamError, WriteWatch, allocate_ram, watch_writes};
+pub use ram::{
+    GuestRam, GuestRamError, WriteWatch, allocate_ram, allocate_shared_ram, watch_writes,
+};
 
 /// The fuzz harnesses, which lie among each device's tests.
 #[cfg(feature = "fuzzing")]

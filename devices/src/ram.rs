@@ -4,19 +4,24 @@
 //! rides on vm-memory's dirty-bitmap hook, so a device cannot forget it. Only a write through a raw
 //! pointer has to call `slice.bitmap().mark_dirty(..)` itself, afterwards.
 
-use std::fmt;
+use std::fs::File;
 use std::sync::{Arc, OnceLock};
+use std::{fmt, io};
 
-use rustix::mm::{Advice, madvise};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap};
 use vm_memory::bitmap::{Bitmap, RefSlice, WithBitmapSlice};
 use vm_memory::mmap::{MmapRegion, MmapRegionBuilder, MmapRegionError};
 use vm_memory::{
-    GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion,
+    FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion,
     GuestRegionCollectionError, GuestRegionMmap,
 };
 
 /// The guest's RAM. Clones are cheap and share the mappings.
 pub type GuestRam = GuestMemoryMmap<WriteWatch>;
+
+/// The host maps a huge page only where its own address and the guest's are both multiples of this.
+const HUGE_PAGE: usize = 2 << 20;
 
 type Hook = Arc<dyn Fn(u64, usize) + Send + Sync>;
 
@@ -24,6 +29,8 @@ type Hook = Arc<dyn Fn(u64, usize) + Send + Sync>;
 pub struct WriteWatch {
     region_start: u64,
     hook: OnceLock<Hook>,
+    /// The mapping that the region lies in, with room to align it. It lives as long as the region.
+    _room: MmapRegion,
 }
 
 impl fmt::Debug for WriteWatch {
@@ -63,6 +70,9 @@ pub enum GuestRamError {
     /// The host refused the mapping.
     #[error(transparent)]
     Map(#[from] MmapRegionError),
+    /// The host refused the file, or to map it.
+    #[error(transparent)]
+    File(#[from] io::Error),
     /// The ranges are unsorted or overlap.
     #[error(transparent)]
     Ranges(#[from] GuestRegionCollectionError),
@@ -73,23 +83,57 @@ pub enum GuestRamError {
 
 /// Maps zeroed anonymous memory for each `(start, length)` range.
 pub fn allocate_ram(ranges: &[(GuestAddress, usize)]) -> Result<GuestRam, GuestRamError> {
+    allocate(ranges, None)
+}
+
+/// As [`allocate_ram`], in a file that other processes can map. It has each byte at its guest address.
+pub fn allocate_shared_ram(
+    ranges: &[(GuestAddress, usize)],
+) -> Result<(GuestRam, Arc<File>), GuestRamError> {
+    let file = memfd_create("perfvisor-ram", MemfdFlags::CLOEXEC).map_err(io::Error::from)?;
+    let file = Arc::new(File::from(file));
+    file.set_len(ranges.last().map_or(0, |&(start, length)| start.0 + length as u64))?;
+    Ok((allocate(ranges, Some(&file))?, file))
+}
+
+fn allocate(
+    ranges: &[(GuestAddress, usize)],
+    file: Option<&Arc<File>>,
+) -> Result<GuestRam, GuestRamError> {
     let regions = ranges.iter().map(|&(start, length)| {
-        let watch = WriteWatch { region_start: start.0, hook: OnceLock::new() };
-        let mapping = MmapRegionBuilder::new_with_bitmap(length, watch)
-            .with_mmap_prot(libc::PROT_READ | libc::PROT_WRITE)
-            .with_mmap_flags(libc::MAP_ANONYMOUS | libc::MAP_PRIVATE | libc::MAP_NORESERVE)
-            .build()?;
-        prefer_huge_pages(&mapping);
-        GuestRegionMmap::new(mapping, start).ok_or(GuestRamError::Overflow(start.0))
+        GuestRegionMmap::new(map(start, length, file)?, start)
+            .ok_or(GuestRamError::Overflow(start.0))
     });
     Ok(GuestRam::from_regions(regions.collect::<Result<_, GuestRamError>>()?)?)
 }
 
-/// Huge pages spare the host most of its page faults and TLB misses. A host without them refuses.
-#[allow(unsafe_code, reason = "madvise takes a raw pointer")]
-fn prefer_huge_pages(mapping: &MmapRegion<WriteWatch>) {
-    // SAFETY: the range is this live mapping, and the advice does not change its contents.
-    let _ = unsafe { madvise(mapping.as_ptr().cast(), mapping.size(), Advice::LinuxHugepage) };
+#[allow(unsafe_code, reason = "vm-memory cannot align a mapping, or advise on one")]
+fn map(
+    start: GuestAddress,
+    length: usize,
+    file: Option<&Arc<File>>,
+) -> Result<MmapRegion<WriteWatch>, GuestRamError> {
+    let (protection, private) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE);
+    let flags = private | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+    let room = MmapRegion::<()>::build(None, length.saturating_add(HUGE_PAGE), protection, flags)?;
+    let padding = (start.0 as usize).wrapping_sub(room.as_ptr().addr()) % HUGE_PAGE;
+    let host = room.as_ptr().wrapping_add(padding);
+    let watch = WriteWatch { region_start: start.0, hook: OnceLock::new(), _room: room };
+    let mut builder = MmapRegionBuilder::new_with_bitmap(length, watch).with_mmap_prot(protection);
+    if let Some(file) = file {
+        let (protection, flags) =
+            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+        // SAFETY: the range lies in the room, which is ours and which nothing uses yet.
+        unsafe { mmap(host.cast(), length, protection, flags, file, start.0) }
+            .map_err(io::Error::from)?;
+        builder = builder.with_file_offset(FileOffset::from_arc(file.clone(), start.0));
+    }
+    // SAFETY: the range lies in the room, which the region keeps. The advice changes no byte, and
+    // a host without huge pages refuses it.
+    unsafe {
+        let _ = madvise(host.cast(), length, Advice::LinuxHugepage);
+        Ok(builder.with_raw_mmap_pointer(host).build()?)
+    }
 }
 
 /// From now on, calls `hook(address, length)` after each write made through `ram` or a clone of it.
@@ -113,6 +157,14 @@ mod tests {
     use vm_memory::Bytes;
 
     use super::*;
+
+    #[test]
+    fn host_and_guest_addresses_agree_within_a_huge_page() {
+        let ranges = [(GuestAddress(0), 3 << 20), (GuestAddress(1 << 32), 5 << 20)];
+        for ram in [allocate_ram(&ranges).unwrap(), allocate_shared_ram(&ranges).unwrap().0] {
+            assert!(ram.iter().all(|region| region.as_ptr().addr() % HUGE_PAGE == 0));
+        }
+    }
 
     #[test]
     fn writes_are_reported_by_guest_address() {

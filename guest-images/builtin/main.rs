@@ -34,6 +34,9 @@ extern "C" fn start(index: usize, info: *const boot::MultibootInfo) -> ! {
         x86::set_cr4_bits(x86::CR4_OSXSAVE);
         x86::set_xcr0(xcr0);
     }
+    if pmu::has_base_instructions() {
+        x86::set_cr4_bits(x86::CR4_FSGSBASE);
+    }
     if index != 0 {
         measure::keep_call_stack(cpu, index);
         x86::halt_for_ever();

@@ -58,8 +58,12 @@ pub fn leaf(leaf: u32, subleaf: u32) -> core::arch::x86_64::CpuidResult {
 /// The state components that this guest enables, if there is XSAVE.
 pub fn xcr0() -> Option<u32> {
     const XSAVE: u32 = 1 << 26;
-    const X87_SSE_AVX: u32 = 0b111;
-    (leaf(1, 0).ecx & XSAVE != 0).then(|| leaf(0xD, 0).eax & X87_SSE_AVX)
+    (leaf(1, 0).ecx & XSAVE != 0).then(|| leaf(0xD, 0).eax)
+}
+
+pub fn has_base_instructions() -> bool {
+    const FSGSBASE: u32 = 1 << 0;
+    leaf(7, 0).ebx & FSGSBASE != 0
 }
 
 pub fn has_xsaves() -> bool {

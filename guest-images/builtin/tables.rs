@@ -9,9 +9,10 @@ pub const MAX_CPUS: usize = 16;
 
 pub const KERNEL_CODE: u16 = 0x08;
 pub const KERNEL_DATA: u16 = 0x10;
-pub const USER_DATA: u16 = 0x18 | 3;
-pub const USER_CODE: u16 = 0x20 | 3;
-const TSS: u16 = 0x28;
+const TSS: u16 = 0x18;
+/// These are Linux's, without which ring 3 could not run in a host process.
+pub const USER_DATA: u16 = 0x28 | 3;
+pub const USER_CODE: u16 = 0x30 | 3;
 
 pub const KERNEL_CODE_DESCRIPTOR: u64 = 0x00AF_9B00_0000_FFFF;
 pub const KERNEL_DATA_DESCRIPTOR: u64 = 0x00CF_9300_0000_FFFF;
@@ -77,10 +78,10 @@ pub fn load(index: usize) -> &'static mut Processor {
         0,
         KERNEL_CODE_DESCRIPTOR,
         KERNEL_DATA_DESCRIPTOR,
-        USER_DATA_DESCRIPTOR,
-        USER_CODE_DESCRIPTOR,
         tss_limit | (tss & 0xFF_FFFF) << 16 | AVAILABLE_TSS | (tss >> 24) << 56,
         0,
+        USER_DATA_DESCRIPTOR,
+        USER_CODE_DESCRIPTOR,
     ];
     for (vector, gate) in cpu.idt.iter_mut().enumerate() {
         *gate = match vector {

@@ -66,7 +66,7 @@ resume_task:
     mov [rsi + {TSS_RSP0}], rsp
     push {USER_DATA}
     push qword ptr [rdi + 8]
-    push 2                              // RFLAGS: interrupts stay off
+    push 0x202                          // RFLAGS: IF is set, and nothing interrupts
     push {USER_CODE}
     push qword ptr [rdi]
     mov rdi, rdx

@@ -29,6 +29,7 @@ pub mod msr {
 }
 
 pub const CR4_PCE: u64 = 1 << 8;
+pub const CR4_FSGSBASE: u64 = 1 << 16;
 pub const CR4_OSXSAVE: u64 = 1 << 18;
 
 pub fn rdmsr(msr: u32) -> u64 {

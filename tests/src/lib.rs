@@ -32,7 +32,7 @@ pub use binary::{perfvisor, workspace_root};
 pub use debian::Debian;
 pub use kernel::{Kernel, Series};
 pub use namespace::Namespace;
-pub use needs::{Missing, kvm, shared, tool, unpacked_tool};
+pub use needs::{Missing, kvm, shared, stubs, tool, unpacked_tool};
 pub use output::Output;
 pub use scratch::{Scratch, fixture};
 pub use terminal::Terminal;

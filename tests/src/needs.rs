@@ -84,6 +84,17 @@ pub fn kvm() -> Result<(), Missing> {
     }
 }
 
+/// Checks that `--accel process` can work here.
+pub fn stubs() -> Result<(), Missing> {
+    let report = crate::Vm::new().arg("doctor").run().stdout().into_owned();
+    match report.split_once("Host process\n  unusable") {
+        Some((_, why)) => {
+            Err(Missing::on_this_host(why.trim_start().lines().next().unwrap_or(why)))
+        }
+        None => Ok(()),
+    }
+}
+
 /// Finds `relative` in the folder `shared` beside the checkout.
 pub fn shared(relative: impl AsRef<Path>) -> Result<PathBuf, Missing> {
     let relative = Path::new("../shared").join(relative);

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use perfvisor_tests::builtin::{Measured, Overlap};
-use perfvisor_tests::{Kernel, Missing, Series, Vm, host, kvm, need, perfvisor, rig};
+use perfvisor_tests::{Kernel, Missing, Series, Vm, host, kvm, need, perfvisor, rig, stubs};
 
 fn passes_with_every_pmu(accel: &str) {
     for (vpmu, shows) in [
@@ -31,6 +31,12 @@ fn passes_in_the_engine() {
 fn passes_on_kvm() {
     need!(kvm());
     passes_with_every_pmu("kvm");
+}
+
+#[test]
+fn passes_in_a_host_process() {
+    need!(stubs());
+    passes_with_every_pmu("process");
 }
 
 #[test]
@@ -90,9 +96,13 @@ fn stats_go_to_stderr() {
     assert!(!run.stdout().contains("XSAVES by the guest"));
 }
 
+fn best_without_kvm() -> &'static str {
+    if stubs().is_ok() { "process" } else { "soft" }
+}
+
 #[test]
 fn auto_picks_what_doctor_says() {
-    let accel = if rig::has_hardware_kvm() { "kvm" } else { "soft" };
+    let accel = if rig::has_hardware_kvm() { "kvm" } else { best_without_kvm() };
     Vm::new().arg("doctor").run().stdout_has(&format!("--accel auto picks {accel}"));
     Vm::new().run().success().stderr_has(&format!("--accel {accel}"));
 }
@@ -129,7 +139,7 @@ fn works_without_dev_kvm() {
     let run = need!(without_kvm()).args(["--vpmu", "lbr"]).run();
     run.success().stdout_has("Hottest branches").stderr_has("/dev/kvm");
     let run = need!(without_kvm()).arg("doctor").run();
-    run.success().stdout_has("/dev/kvm").stdout_has("--accel auto picks soft");
+    run.success().stdout_has("/dev/kvm").stdout_has(&format!("auto picks {}", best_without_kvm()));
     let run = need!(without_kvm()).args(["--accel", "kvm"]).run();
     run.exits(125).stderr_has("/dev/kvm").stderr_has("--accel soft");
 }

@@ -1,4 +1,4 @@
-//! `perfvisor doctor`: what this host's KVM can do, and what `--accel auto` will pick.
+//! `perfvisor doctor`: what each executor can do on this host, and what `--accel auto` will pick.
 
 use std::io::{self, Write};
 
@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use cpuid::{Feature, Features};
 use engine::{Exception, Translation};
 use kvm::{HostKvm, Outcome};
+use process::HostProcess;
 
 use crate::ending::Ending;
 
@@ -36,12 +37,20 @@ fn report(out: &mut impl Write) -> io::Result<()> {
         }
     }
 
+    writeln!(out, "\nHost process")?;
+    let process = HostProcess::probe();
+    match &process {
+        Ok(host) => describe_process(out, host)?,
+        Err(error) => row(out, "unusable", &format!("{error:#}"))?,
+    }
+    let otherwise = if process.is_ok() { "process" } else { "soft" };
+
     writeln!(out, "\nKVM")?;
     let host = match HostKvm::open() {
         Ok(host) => host,
         Err(error) => {
             row(out, "unusable", &format!("{error:#}"))?;
-            return writeln!(out, "\n--accel auto picks soft. The engine needs no KVM.");
+            return writeln!(out, "\n--accel auto picks {otherwise}, which needs no KVM.");
         }
     };
     describe(out, &host)?;
@@ -49,10 +58,24 @@ fn report(out: &mut impl Write) -> io::Result<()> {
         None => writeln!(out, "\n--accel auto picks kvm."),
         Some(weakness) => writeln!(
             out,
-            "\n--accel auto picks soft: {weakness}.\n\
+            "\n--accel auto picks {otherwise}: {weakness}.\n\
              --accel kvm can still run the built-in guest, but not Linux."
         ),
     }
+}
+
+fn describe_process(out: &mut impl Write, host: &HostProcess) -> io::Result<()> {
+    row(out, "ring 3", "native")?;
+    let switch = if host.switches_directly { "direct" } else { "slow, as before Linux 6.6" };
+    row(out, "switch to the VMM", switch)?;
+    row(out, "cost of an exit", &format!("{:.1} µs", host.round_trip.as_secs_f64() * 1e6))?;
+    let cpuid = match (host.traps_cpuid(), host.has_execute_only()) {
+        (true, _) => "traps",
+        (false, true) => "traps in a patched copy of its page",
+        (false, false) => "cannot trap, so its page does not run natively",
+    };
+    row(out, "CPUID", cpuid)?;
+    row(out, "most mappings", &host.most_mappings.to_string())
 }
 
 fn describe(out: &mut impl Write, host: &HostKvm) -> io::Result<()> {

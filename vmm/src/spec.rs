@@ -33,6 +33,11 @@ pub struct MachineSpec {
 }
 
 impl MachineSpec {
+    /// Whether a core cycle is a tick of run time, and not an instruction.
+    pub fn cycles_are_time(&self) -> bool {
+        self.vpmu.mode == Mode::Sampled && self.accel != Accel::Soft
+    }
+
     /// The option, if any, that asks for something which KVM would undo.
     pub fn unstageable_under_kvm(&self) -> Option<String> {
         let fault = self.vpmu.model.fault().filter(|fault| fault.concerns_xsave());
@@ -121,12 +126,21 @@ pub enum Accel {
     Auto,
     /// KVM, with the engine taking over while the PMU has something to see
     Kvm,
+    /// User code in confined host processes, and the rest in the engine
+    Process,
     /// Perfvisor's own engine, which needs nothing from the host
     Soft,
     /// For tests: as kvm, with the engine standing in for KVM
     #[cfg(feature = "testing")]
     #[value(hide = true)]
     StandIn,
+}
+
+impl Accel {
+    /// Whether that is certain, so that whatever the engine can stage there holds.
+    pub fn runs_ring_0_in_engine(self) -> bool {
+        matches!(self, Self::Soft | Self::Process)
+    }
 }
 
 /// An amount of guest RAM, in whole mebibytes.

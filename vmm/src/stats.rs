@@ -58,7 +58,7 @@ struct Report {
     switch_seconds: f64,
     /// The engine's part of the three times above, from 0 to 1.
     engine_share: f64,
-    /// The whole process's CPU time. The other times go on while a thread is preempted.
+    /// The CPU time of the process and its stubs. The other times go on while a thread is preempted.
     cpu_seconds: f64,
 }
 
@@ -68,7 +68,9 @@ impl Report {
         let total = stats.engine_ticks + stats.native_ticks + stats.switch_ticks;
         let cpu_time = clock_gettime(ClockId::ProcessCPUTime);
         Self {
-            cpu_seconds: cpu_time.tv_sec as f64 + cpu_time.tv_nsec as f64 / 1e9,
+            cpu_seconds: cpu_time.tv_sec as f64
+                + cpu_time.tv_nsec as f64 / 1e9
+                + stats.delegated.as_secs_f64(),
             exits: stats.exits,
             msr_traps: stats.exits.pmu_msr + stats.exits.other_msr,
             counts: stats.counts,

@@ -86,8 +86,21 @@ impl Program {
         !self.edge && matches!(self.condition, Condition::With(event) if event.is_time())
     }
 
+    /// Whether the count depends on that of `event`.
+    pub fn follows(&self, event: Event) -> bool {
+        match self.condition {
+            Condition::Never => false,
+            Condition::With(own) => own == event,
+            Condition::Without(own) => own == event || event == Event::Cycles,
+        }
+    }
+
+    pub fn detects_edges(&self) -> bool {
+        self.edge
+    }
+
     #[inline]
-    fn counts_in(&self, ring: Ring) -> bool {
+    pub fn counts_in(&self, ring: Ring) -> bool {
         match ring {
             Ring::Kernel => self.kernel,
             Ring::User => self.user,

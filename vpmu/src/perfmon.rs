@@ -3,6 +3,7 @@
 use cpuid::PmuModel;
 
 use crate::counter::{Counter, Program, VALUE_MASK};
+use crate::events::Event;
 use crate::msr::{MAX_FIXED_COUNTERS, MAX_GENERAL_COUNTERS, PerfmonMsr};
 use crate::{Events, GeneralProtection, Ring, checked};
 
@@ -35,6 +36,20 @@ pub struct Perfmon {
     global_status: u64,
     /// A bit for each of `counters` that can advance right now, so that the hot path skips the rest.
     running: u32,
+    /// What those have in common.
+    pub usage: Usage,
+}
+
+/// What the running counters need of an executor.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub cycles: bool,
+    pub reference_cycles: bool,
+    /// Anything that a clock cannot measure.
+    pub other_events: bool,
+    pub edges: bool,
+    /// One of them counts in one ring alone.
+    pub filters_rings: bool,
 }
 
 impl Perfmon {
@@ -49,6 +64,7 @@ impl Perfmon {
             global_control: low_bits(model.general_counters()),
             global_status: 0,
             running: 0,
+            usage: Usage::default(),
         }
     }
 
@@ -163,15 +179,21 @@ impl Perfmon {
         self.running != 0
     }
 
-    pub fn counts_only_time(&self) -> bool {
-        slots(self.running).all(|slot| self.counters[slot].program.counts_time())
-    }
-
     fn update_running(&mut self) {
         let enabled = if self.global_status & CTR_FRZ == 0 { self.global_control } else { 0 };
         self.running = (self.counters.iter().enumerate())
             .filter(|(slot, counter)| enabled & global_bit(*slot) != 0 && counter.program.is_live())
             .fold(0, |running, (slot, _)| running | 1 << slot);
+        let any = |test: fn(&Program) -> bool| {
+            slots(self.running).any(|slot| test(&self.counters[slot].program))
+        };
+        self.usage = Usage {
+            cycles: any(|program| program.follows(Event::Cycles)),
+            reference_cycles: any(|program| program.follows(Event::ReferenceCycles)),
+            other_events: any(|program| !program.counts_time()),
+            edges: any(Program::detects_edges),
+            filters_rings: any(|it| it.counts_in(Ring::User) != it.counts_in(Ring::Kernel)),
+        };
     }
 
     /// IA32_PERF_GLOBAL_INUSE: an event select, or a ring enable of a fixed counter, claims a counter.

@@ -211,8 +211,27 @@ impl Vpmu {
 
     /// Whether every running counter counts plain cycles or reference cycles, so that a clock can
     /// drive them while the guest runs unobserved. True when none runs.
+    #[inline]
     pub fn counts_only_cycles(&self) -> bool {
-        self.perfmon.counts_only_time()
+        !self.perfmon.usage.other_events
+    }
+
+    /// Whether a running counter needs core cycles, and whether one needs reference cycles.
+    #[inline]
+    pub fn counts_cycles(&self) -> (bool, bool) {
+        (self.perfmon.usage.cycles, self.perfmon.usage.reference_cycles)
+    }
+
+    /// Whether a running counter has EDGE set, which has a meaning only if a cycle is an instruction.
+    #[inline]
+    pub fn detects_edges(&self) -> bool {
+        self.perfmon.usage.edges
+    }
+
+    /// Whether a running counter counts in one ring and not in the other.
+    #[inline]
+    pub fn filters_rings(&self) -> bool {
+        self.perfmon.usage.filters_rings
     }
 
     /// The fewest cycles, in either ring, after which a cycle counter raises a PMI.

@@ -10,6 +10,8 @@ pub const X87: u64 = 1 << 0;
 pub const SSE: u64 = 1 << 1;
 /// The AVX component's bit.
 pub const AVX: u64 = 1 << 2;
+/// The bits of the three AVX-512 components, which XCR0 has all or none of.
+pub const AVX512: u64 = 0b111 << 5;
 /// The Architectural LBR component's bit, in IA32_XSS.
 pub const LBR: u64 = 1 << 15;
 /// The bit of XCOMP_BV that marks the compacted format.
@@ -34,6 +36,13 @@ pub const MXCSR_MASK: u32 = 0xFFFF;
 /// whatever its bytes hold. MXCSR always counts. After a [`Restore`](crate::Restore), the image
 /// is as valid an operand for the host's own XRSTOR as it was before.
 pub type FpuImage = [u8; FPU_IMAGE_SIZE];
+
+/// The three AVX-512 components, with no gaps between them.
+pub type Avx512Image = [u8; 1600];
+/// The bit of each, and where an [`Avx512Image`] has it: the opmask registers, the upper halves of
+/// ZMM0 to ZMM15, and ZMM16 to ZMM31.
+pub const AVX512_PARTS: [(u64, Range<usize>); 3] =
+    [(1 << 5, 0..64), (1 << 6, 64..576), (1 << 7, 576..1600)];
 
 /// Every component in its initial state.
 pub const INITIAL_FPU: FpuImage = {

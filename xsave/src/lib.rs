@@ -37,8 +37,9 @@ mod restore;
 mod save;
 
 pub use layout::{
-    ALIGNMENT, AVX, AVX_AREA, COMPACTED, FPU_IMAGE_SIZE, FpuImage, HEADER, INITIAL_FPU, LBR,
-    MAX_AREA_SIZE, MXCSR_MASK, SSE, X87, compacted_size, is_valid_xcr0, lbr_size, standard_size,
+    ALIGNMENT, AVX, AVX_AREA, AVX512, AVX512_PARTS, Avx512Image, COMPACTED, FPU_IMAGE_SIZE,
+    FpuImage, HEADER, INITIAL_FPU, LBR, MAX_AREA_SIZE, MXCSR_MASK, SSE, X87, compacted_size,
+    is_valid_xcr0, lbr_size, standard_size,
 };
 pub use restore::{Restore, RestoreOp};
 pub use save::{Save, SaveOp};

@@ -47,7 +47,7 @@ enum Task {
     BrokenKernel,
     /// Set up, then move a Linux guest between a hardware KVM and the engine, in the rig if need be
     KvmSnapshots,
-    /// Set up, then run stress-ng in a guest for ten minutes, under perf record -b
+    /// Set up, then run stress-ng for ten minutes in each executor and mode, and a 4 GB working set
     Stress,
     /// Set up, then send a gigabyte each way through --publish and --forward
     Bulk,
@@ -120,7 +120,9 @@ fn perform(task: Task) -> Result<()> {
             run_ignored(cargo, "check_kernel", "built_kernel")
         }
         Task::KvmSnapshots => run_ignored(prepare(Profile::Dev)?, "snapshot", ""),
-        Task::Stress => run_ignored(prepare(Profile::Release)?, "translator", ""),
+        Task::Stress => ["translator", "process"]
+            .into_iter()
+            .try_for_each(|file| run_ignored(prepare(Profile::Release)?, file, "")),
         Task::Bulk => run_ignored(prepare(Profile::Dev)?, "live", ""),
         Task::Fuzz { target, seconds } => fuzz::fuzz(target, seconds),
         Task::Deb => {

@@ -27,6 +27,8 @@ const PACKAGES: &[&str] = &[
     "linux-perf",
     "llvm-19",
     "make",
+    "nodejs",
+    "openjdk-17-jdk-headless",
     "python3",
     "qemu-system-x86",
     "rr",

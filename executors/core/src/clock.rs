@@ -31,6 +31,10 @@ pub struct Clock {
 }
 
 impl Clock {
+    /// The host's TSC at a guessed rate, for waits that need not be exact.
+    pub const ROUGH: Self =
+        Self { offset: None, khz: 3_000_000, host_khz: 3_000_000, ratio: UNSCALED };
+
     /// The counter now. The read may run ahead of the instructions before it.
     #[inline]
     pub fn now(&self) -> u64 {
@@ -86,6 +90,18 @@ impl Clock {
     /// The rate of the host's TSC, by which the executors time themselves.
     pub fn host_khz(&self) -> u32 {
         self.host_khz
+    }
+
+    /// How long this many ticks of the host's TSC take.
+    #[inline]
+    pub fn host_duration(&self, ticks: u64) -> Duration {
+        Duration::from_nanos(ticks.saturating_mul(1_000_000) / u64::from(self.host_khz))
+    }
+
+    /// How many ticks of the host's TSC there are in a short `time`.
+    #[inline]
+    pub fn host_ticks(&self, time: Duration) -> u64 {
+        time.as_nanos() as u64 * u64::from(self.host_khz) / 1_000_000
     }
 
     /// How long until the counter reaches `deadline`, rounded up.

@@ -86,6 +86,10 @@ counters! {
         timer: "  timer",
         kick: "  kick",
         emulation_failure: "  emulation failure",
+        system_call: "  system call",
+        page_fault: "  page fault",
+        mapping: "  mapping",
+        unfit_page: "  page for the engine",
         other: "  other",
     }
 }

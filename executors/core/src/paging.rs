@@ -91,6 +91,12 @@ impl Controls {
         Self { cr0: cr0::PG, cr3: root, cr4: cr4::PAE, efer: efer::LMA | efer::NXE }
     }
 
+    /// The bits that no present entry may have.
+    #[inline]
+    pub fn reserved_bits(&self) -> u64 {
+        ABOVE_PHYSICAL | if self.efer & efer::NXE == 0 { NO_EXECUTE } else { 0 }
+    }
+
     /// Follows the tables for `linear`, and changes nothing in them.
     #[inline]
     pub fn walk<T: PageTables>(&self, tables: &T, linear: u64) -> Result<Walk<T::Place>, Hole> {
@@ -121,7 +127,7 @@ impl Controls {
             (self.cr3 & 0xFFFF_F000, &[22, 12])
         };
         let size = u64::from(walk.entry_size);
-        let reserved = ABOVE_PHYSICAL | if self.efer & efer::NXE == 0 { NO_EXECUTE } else { 0 };
+        let reserved = self.reserved_bits();
         for (level, &shift) in shifts.iter().enumerate() {
             let offset = (linear >> shift).wrapping_mul(size) & PAGE_MASK;
             let found = tables.entry(table + offset, walk.entry_size);

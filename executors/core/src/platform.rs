@@ -11,14 +11,16 @@ pub struct Pending {
     pub nmi: bool,
     /// The local APIC has an interrupt above the processor's priority.
     pub interrupt: bool,
+    /// How many ticks there are until a timer is due, if one is set.
+    pub timer_in: Option<u64>,
 }
 
 /// Everything outside the core: buses, the local APIC and time.
 pub trait Platform {
     /// Reports what is waiting, and fires the APIC timer if it is due.
     ///
-    /// This is called every few thousand instructions, at each ring change and after each port,
-    /// MMIO or MSR access, so it should be cheap when nothing is waiting.
+    /// This is called every few thousand instructions, more often as a timer nears, at each ring
+    /// change and after each port, MMIO or MSR access. It should be cheap when nothing is waiting.
     fn poll(&mut self) -> Pending;
 
     /// Acknowledges the APIC's highest pending interrupt and returns its vector.

@@ -147,6 +147,17 @@ impl Default for FpuState {
     }
 }
 
+/// The opmask registers, the upper halves of ZMM0 to ZMM15, and ZMM16 to ZMM31, with no gaps.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[repr(C, align(64))]
+pub struct Avx512State(pub xsave::Avx512Image);
+
+impl Default for Avx512State {
+    fn default() -> Self {
+        Self([0; _])
+    }
+}
+
 /// Everything architectural about one core, apart from its PMU and its local APIC.
 ///
 /// After changing CR0, CR3, CR4, EFER or the debug registers from outside, flush the executor's TLB.
@@ -184,6 +195,7 @@ pub struct CpuState {
     pub pat: u64,
     pub tsc_aux: u64,
     pub fpu: FpuState,
+    pub avx512: Avx512State,
     /// The last instruction was STI or a load of SS, so the next one runs before any interrupt.
     pub interrupt_shadow: bool,
     /// An NMI was delivered and no IRET has run since.
@@ -230,6 +242,7 @@ impl Default for CpuState {
             pat: 0x0007_0406_0007_0406,
             tsc_aux: 0,
             fpu: FpuState::default(),
+            avx512: Avx512State::default(),
             interrupt_shadow: false,
             nmi_blocked: false,
             halted: false,

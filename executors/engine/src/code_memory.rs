@@ -12,6 +12,7 @@ use std::ptr::{self, NonNull};
 /// Each piece of code starts on an instruction-fetch boundary.
 const ALIGNMENT: usize = 16;
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
+pub(crate) const MADV_COLLAPSE: libc::c_int = 25;
 
 /// A bounded buffer of executable code. Its owner either appends to it, or places code itself.
 pub(crate) struct CodeMemory {
@@ -78,7 +79,6 @@ impl CodeMemory {
     /// Asks for the huge page that holds `offset` to be one, since a large guest's code outruns
     /// the host's instruction TLB. Kernels before 6.1 refuse, which costs only speed.
     pub(crate) fn make_huge(&mut self, offset: usize) {
-        const MADV_COLLAPSE: libc::c_int = 25;
         // The kernel also refuses while none of it is backed.
         self.write(offset, &self.read::<1>(offset));
         self.executable.advise(offset, MADV_COLLAPSE);

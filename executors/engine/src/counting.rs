@@ -1,9 +1,38 @@
 //! Feeds retired instructions and branches to the vPMU, a slice at a time.
 
+use executor::{Clock, RunTime, host_tsc, thread_time};
 use vpmu::{Branch, BranchKind, Events, Ring};
 
 use crate::bits::seg;
 use crate::cpu::Core;
+
+/// What an instruction takes in a loop that misses every cache, in ticks. Slices shrink as a timer
+/// nears, so that even such code does not run far past it.
+const SLOW_INSTRUCTION: u64 = 64;
+/// No timer makes a slice shorter than this.
+const SHORTEST_SLICE: u64 = 64;
+
+/// How an engine counts time. Reference cycles are always ticks of run time.
+#[derive(Clone, Copy, Debug)]
+pub struct Timing {
+    clock: Clock,
+    cycles_are_time: bool,
+    run_time: RunTime,
+}
+
+impl Timing {
+    /// Core cycles are ticks too if `cycles_are_time`, and otherwise instructions.
+    pub fn new(clock: Clock, cycles_are_time: bool) -> Self {
+        Self { clock, cycles_are_time, run_time: RunTime::new(clock.host_khz()) }
+    }
+
+    /// The run time since the host's TSC read `since`, in the guest's ticks. `since` moves on to now.
+    fn lap(&mut self, since: &mut u64) -> u64 {
+        let now = host_tsc();
+        let elapsed = now.saturating_sub(std::mem::replace(since, now));
+        self.clock.scale(self.run_time.within(elapsed, now, thread_time))
+    }
+}
 
 /// Running totals of what this vCPU has retired in the engine.
 pub(crate) struct Tally {
@@ -21,6 +50,10 @@ pub(crate) struct Tally {
     pub recording: bool,
     /// Whether a counter may be counting branches in this slice.
     pub counts_branches: bool,
+    /// The host's TSC when the PMU was last told the time, if this slice is timed.
+    timed_since: Option<u64>,
+    /// Whether its core cycles are time too.
+    cycles_are_time: bool,
 }
 
 impl Default for Tally {
@@ -35,12 +68,19 @@ impl Default for Tally {
             ring: Ring::Kernel,
             recording: false,
             counts_branches: false,
+            timed_since: None,
+            cycles_are_time: false,
         }
     }
 }
 
 impl Tally {
-    /// The events since the last call. A cycle is one retired instruction.
+    /// The time since the last slice was not the guest's.
+    pub fn stop_timing(&mut self) {
+        self.timed_since = None;
+    }
+
+    /// The events since the last call, with a cycle for each instruction.
     fn take(&mut self) -> Events {
         let settled = self.settled;
         self.settled.instructions = self.instructions;
@@ -68,17 +108,47 @@ impl Core<'_> {
         self.tally.recording = self.pmu.is_recording() || self.tap.is_open();
         self.tally.counts_branches = !self.pmu.counts_only_cycles();
         let room = self.pmu.headroom(self.tally.ring);
-        let cycles = room.cycles.min(room.reference_cycles).min(room.instructions);
         let branches = room.branches.min(room.taken_branches).min(room.conditional_branches);
-        cycles.min(branches).max(1)
+        room.instructions.min(branches).min(self.begin_timing(&room)).max(1)
+    }
+
+    /// Decides what the slice's cycles are, and returns the `room` for those that are instructions.
+    fn begin_timing(&mut self, room: &Events) -> u64 {
+        // A burst and a PMI's handler are the cost of sampling. Timed, they would use up short periods.
+        let is_overhead = self.fills_stack || self.state.nmi_blocked;
+        let (counts_cycles, counts_reference) = self.pmu.counts_cycles();
+        let timing = self.timing.as_ref().filter(|_| !is_overhead);
+        let cycles_are_time =
+            timing.is_some_and(|timing| timing.cycles_are_time && !self.pmu.detects_edges());
+        let is_timed = timing.is_some() && (counts_reference || counts_cycles && cycles_are_time);
+        self.tally.cycles_are_time = cycles_are_time;
+        self.tally.timed_since = is_timed.then(|| self.tally.timed_since.unwrap_or_else(host_tsc));
+        let (ticks, instructions) = match (is_timed, cycles_are_time) {
+            (false, _) => return room.cycles.min(room.reference_cycles),
+            (true, false) => (room.reference_cycles, room.cycles),
+            (true, true) => (room.cycles.min(room.reference_cycles), u64::MAX),
+        };
+        self.timer_at = self.timer_at.min(self.instructions_at(ticks));
+        instructions
+    }
+
+    /// The count of instructions that even slow code does not pass within `ticks`.
+    pub(crate) fn instructions_at(&self, ticks: u64) -> u64 {
+        self.tally.instructions.saturating_add((ticks / SLOW_INSTRUCTION).max(SHORTEST_SLICE))
     }
 
     /// Brings the PMU up to date. An instruction calls this before it reads or changes the PMU,
     /// and ends the slice if it changed it.
     pub(crate) fn settle_pmu(&mut self) {
-        let events = self.tally.take();
-        let ring = self.tally.ring;
-        if events.instructions != 0 && self.pmu.retire(ring, &events) {
+        let (tally, timing) = (&mut self.engine.tally, &mut self.engine.timing);
+        let (mut events, ring) = (tally.take(), tally.ring);
+        if let (Some(since), Some(timing)) = (&mut tally.timed_since, timing) {
+            events.reference_cycles = timing.lap(since);
+            if tally.cycles_are_time {
+                events.cycles = events.reference_cycles;
+            }
+        }
+        if events != Events::default() && self.pmu.retire(ring, &events) {
             self.platform.performance_interrupt();
             self.end_slice();
         }

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use cpuid::CpuidTable;
+use executor::Flushes;
 
 use crate::code::CodeCache;
-use crate::counting::Tally;
+use crate::counting::{Tally, Timing};
 use crate::memory::tlb::Tlb;
 use crate::memory::walk_log::WalkLog;
 use crate::memory::watch::Watcher;
@@ -33,6 +34,8 @@ impl Shared {
 pub struct Totals {
     /// PMU MSR accesses and RDPMCs.
     pub pmu_accesses: u64,
+    /// Reads of the LBRs, by MSR or XSAVES, that no PMI led to.
+    pub lbr_reads: u64,
     /// RDPMCs whose #GP was taken back.
     pub stray_rdpmcs: u64,
     /// PAUSE instructions. Each one ends its slice.
@@ -56,6 +59,10 @@ pub struct Engine {
     pub tap: BranchTap,
     /// Where the host's debugger wants it to stop.
     pub stops: Stops,
+    /// What the guest has flushed from its TLB here, and another executor has yet to.
+    pub flushes: Flushes,
+    /// How time is counted. With none, every kind of cycle is an instruction.
+    pub timing: Option<Timing>,
     pub(crate) cpuid: Arc<CpuidTable>,
     pub(crate) apic_id: u32,
     pub(crate) ram: Arc<Ram>,
@@ -70,6 +77,8 @@ pub struct Engine {
     pub(crate) tally: Tally,
     /// The slice ends when `tally.instructions` reaches this.
     pub(crate) slice_end: u64,
+    /// It also ends at the first block boundary after this, so that a timer is not late.
+    pub(crate) timer_at: u64,
     /// How many slow steps this slice has made. See [`Engine::slow_step`].
     pub(crate) slow_steps: u32,
     /// The value of `tally.instructions` at which interrupts are held back, by STI or MOV SS.
@@ -82,8 +91,6 @@ pub struct Engine {
     pub(crate) serialized: bool,
     /// The DR6 bits of the data breakpoints that the current instruction has hit.
     pub(crate) watchpoint_hits: u64,
-    /// How often the guest has flushed all or part of its TLB.
-    pub(crate) tlb_flushes: u64,
     /// The value of `tally.instructions` at the last [`Engine::revalidate`].
     revalidated_at: u64,
 }
@@ -100,10 +107,13 @@ impl Engine {
             translation: Translation::default(),
             tap: BranchTap::default(),
             stops: Stops::default(),
+            flushes: Flushes::default(),
+            timing: None,
+            timer_at: u64::MAX,
             host_fpu: fpu::HostFpu::new(&cpuid),
             cpuid,
             apic_id,
-            watcher: ram.watch.register(),
+            watcher: ram.watch.register(None),
             tlb: Tlb::new(ram.pages()),
             walk_log: WalkLog::default(),
             ram,
@@ -118,7 +128,6 @@ impl Engine {
             interrupt_waiting: false,
             serialized: false,
             watchpoint_hits: 0,
-            tlb_flushes: 0,
             revalidated_at: 0,
         }
     }
@@ -136,9 +145,15 @@ impl Engine {
         &self.ram
     }
 
-    /// Forgets every cached address translation.
+    /// Forgets every cached address translation, and has other executors do the same.
     pub fn flush_tlb(&mut self) {
         self.tlb.flush_all();
+        self.flushes.add_all();
+    }
+
+    /// Has code that other vCPUs have changed be seen from here on, as a serialising instruction does.
+    pub fn fence_code(&mut self) {
+        self.serialized = true;
     }
 
     /// Has cached code checked against memory, page by page, before it next runs.
@@ -160,7 +175,7 @@ impl Engine {
         let now = self.tally.instructions;
         let last_run = now - std::mem::replace(&mut self.revalidated_at, now);
         if !self.walk_log.holds(state) {
-            self.flush_tlb();
+            self.tlb.flush_all();
             self.walk_log.begin(state);
             self.distrust_code();
         } else if let Some(code) = &mut self.code {
@@ -181,13 +196,6 @@ impl Engine {
     /// How many branches, taken or not, the engine has retired on this vCPU.
     pub fn branches(&self) -> u64 {
         self.tally.branches
-    }
-
-    /// How often the guest has flushed all or part of its TLB in the engine.
-    ///
-    /// If this moved, another executor's TLB for the vCPU is stale.
-    pub fn tlb_flushes(&self) -> u64 {
-        self.tlb_flushes
     }
 
     /// Whether the engine is running only to collect a few branches, and should stop soon after.

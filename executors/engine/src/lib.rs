@@ -22,6 +22,7 @@ mod system;
 mod tap;
 mod translate;
 
+pub use counting::Timing;
 pub use cpu::Cpu;
 pub use engine::{Engine, Shared, Totals};
 pub use executor::{

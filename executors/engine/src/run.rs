@@ -64,6 +64,7 @@ impl Engine {
     ) -> Exit {
         let mut code = self.code.take().unwrap_or_default();
         self.watcher.enter();
+        self.tally.stop_timing();
         code.synchronize(self, &vcpu.state);
         let exit = loop {
             if budget == 0 {
@@ -117,6 +118,7 @@ impl Core<'_> {
             self.deliver_event(Event::Exception(exception))?;
         }
         let pending = self.platform.poll();
+        self.timer_at = self.instructions_at(pending.timer_in.unwrap_or(u64::MAX));
         if pending.stop {
             return Err(Exit::Stopped);
         }

@@ -4,12 +4,14 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use engine::bits::dr7;
-use engine::{Cpu, Engine, Exit, Platform, RdpmcTrap, VcpuState};
-use executor::{NativeExecutor, NativeExit, NativePlatform, Stretch, host_tsc};
-use vpmu::{LbrStack, Ring};
+use engine::{Cpu, Exit, Platform, RdpmcTrap};
+use executor::{
+    NativeExecutor, NativeExit, NativePlatform, RunTime, Stretch, host_tsc, thread_time,
+};
+use vpmu::LbrStack;
 
-use crate::policy::{Next, Policy, View};
+use crate::engine_side::EngineSide;
+use crate::policy::Next;
 use crate::rdpmc::{self, RdpmcGuard};
 use crate::{Runner, SavedLbrs, Settings, Stats, StopHook};
 
@@ -19,16 +21,13 @@ const UNTRAPPED_RUN: u64 = 1 << 16;
 /// One vCPU's two executors. Between calls, all of its state is in the [`Cpu`].
 pub struct Handover {
     native: Box<dyn NativeExecutor>,
-    policy: Policy,
+    engine: EngineSide,
     live_lbrs: LbrStack,
     saved_lbrs: SavedLbrs,
     rdpmc: RdpmcGuard,
-    /// The engine's count of TLB flushes when the native executor last had the vCPU.
-    tlb_flushes: u64,
     /// Native execution may have changed page tables and code since the engine last ran.
     engine_is_stale: bool,
-    /// A burst has begun, and its PMI has not been raised.
-    burst_at_pmis: Option<u64>,
+    run_time: RunTime,
     /// The cost of an exit.
     round_trip: Duration,
 }
@@ -43,13 +42,12 @@ impl Handover {
     ) -> Self {
         Self {
             native,
-            policy: Policy::new(settings),
+            engine: EngineSide::new(settings),
             live_lbrs: LbrStack::new(cpu.pmu.model()),
             saved_lbrs: SavedLbrs::new(&mut cpu.pmu),
             rdpmc: RdpmcGuard::new(settings.ticks_per_second),
-            tlb_flushes: 0,
             engine_is_stale: false,
-            burst_at_pmis: None,
+            run_time: RunTime::new((settings.ticks_per_second / 1000) as u32),
             round_trip,
         }
     }
@@ -62,27 +60,16 @@ impl Handover {
         budget: u64,
         stats: &mut Stats,
     ) -> Option<Exit> {
-        let start = host_tsc();
+        self.refresh_engine(cpu);
+        self.engine.run(cpu, platform, budget, stats, &mut |_, next| {
+            matches!(next, Next::Native | Next::EndBurst)
+        })
+    }
+
+    fn refresh_engine(&mut self, cpu: &mut Cpu) {
         if std::mem::take(&mut self.engine_is_stale) {
             cpu.engine.revalidate(&cpu.vcpu.state);
         }
-        let (mut is_done, was_tapping) = (false, cpu.engine.tap.is_open());
-        cpu.engine.fills_stack = self.policy.is_bursting();
-        let exit = cpu.engine.run_until(&mut cpu.vcpu, platform, budget, &mut |cpu, engine| {
-            is_done = !matches!(self.policy.next(view(cpu, engine)), Next::Engine(_))
-                || engine.fills_stack != self.policy.is_bursting();
-            if !self.policy.is_bursting()
-                && let Some(pmis) = self.burst_at_pmis.take()
-            {
-                let is_short = cpu.pmu.statistics().pmis != pmis && !cpu.pmu.lbr().is_full();
-                stats.counts.short_stacks += u64::from(is_short);
-            }
-            is_done |= was_tapping && !engine.tap.is_open();
-            is_done
-        });
-        cpu.engine.fills_stack = false;
-        stats.engine_ticks += host_tsc().saturating_sub(start);
-        (exit != Exit::Budget && !is_done).then_some(exit)
     }
 
     fn run_natively<P: NativePlatform>(
@@ -93,16 +80,19 @@ impl Handover {
         on_stop: StopHook<P>,
     ) -> Result<Option<Exit>> {
         let start = host_tsc();
-        self.policy.leave_engine(&mut cpu.pmu);
+        self.engine.policy.leave_engine(&mut cpu.pmu);
         self.saved_lbrs.switch_out(&mut self.live_lbrs, &mut cpu.pmu, &mut stats.counts);
-        let flushes = cpu.engine.tlb_flushes();
-        self.native.load(cpu, std::mem::replace(&mut self.tlb_flushes, flushes) != flushes)?;
+        self.native.load(&mut cpu.vcpu, !cpu.engine.flushes.is_empty())?;
+        cpu.engine.flushes.clear();
         let loaded = host_tsc();
 
         let mut ring = cpu.state.ring();
         let last = loop {
-            let limit = self.policy.native_ticks(&cpu.pmu, ring);
-            let stretch = self.native.run(cpu, platform, limit, &mut stats.exits)?;
+            let limit = self.engine.policy.native_ticks(&cpu.pmu, ring);
+            let mut stretch = self.native.run(cpu, platform, limit, &mut stats.exits)?;
+            if cpu.pmu.is_counting() {
+                stretch.ticks = self.run_time.within(stretch.ticks, host_tsc(), thread_time);
+            }
             let goes_on = match stretch.exit {
                 NativeExit::Served => true,
                 NativeExit::Stopped => {
@@ -115,8 +105,9 @@ impl Handover {
                 break stretch;
             }
             ring = stretch.ring;
-            let overflowed = self.count(cpu, platform, ring, stretch.ticks);
-            if overflowed || self.policy.is_bursting() || self.policy.prefers_engine(ring) {
+            let overflowed = self.engine.count(cpu, platform, ring, stretch.ticks);
+            let policy = &self.engine.policy;
+            if overflowed || policy.is_bursting() || policy.prefers_engine(ring) {
                 break Stretch { ticks: 0, ring, exit: NativeExit::Served };
             }
         };
@@ -138,14 +129,9 @@ impl Handover {
             }
         }
         if ticks != 0 {
-            self.count(cpu, platform, ring, ticks);
+            self.engine.count(cpu, platform, ring, ticks);
         }
-        self.policy.enter_engine(view(cpu, &cpu.engine), trapped);
-        if self.policy.is_bursting() {
-            stats.counts.bursts += 1;
-            self.burst_at_pmis = Some(cpu.pmu.statistics().pmis);
-        }
-        stats.counts.vcpu_switches += 2;
+        self.engine.take_over(cpu, trapped, stats);
         stats.native_ticks += stopped.saturating_sub(loaded);
         stats.switch_ticks += loaded.saturating_sub(start) + host_tsc().saturating_sub(stopped);
         Ok(match exit {
@@ -153,29 +139,6 @@ impl Handover {
             NativeExit::TripleFault => Some(Exit::TripleFault),
             _ => None,
         })
-    }
-
-    fn end_burst(&mut self, cpu: &mut Cpu, platform: &mut dyn Platform) -> Option<Exit> {
-        self.burst_at_pmis = None;
-        if self.policy.end_burst(&mut cpu.pmu) {
-            platform.performance_interrupt();
-        }
-        None
-    }
-
-    /// Counts a native stretch, and says whether that raised the PMI.
-    fn count(
-        &mut self,
-        cpu: &mut Cpu,
-        platform: &mut dyn Platform,
-        ring: Ring,
-        ticks: u64,
-    ) -> bool {
-        let overflowed = self.policy.count_native(&mut cpu.pmu, ring, ticks);
-        if overflowed {
-            platform.performance_interrupt();
-        }
-        overflowed
     }
 }
 
@@ -188,9 +151,10 @@ impl<P: NativePlatform> Runner<P> for Handover {
         on_stop: StopHook<P>,
     ) -> Result<Exit> {
         loop {
-            let exit = match self.policy.next(view(cpu, &cpu.engine)) {
+            let exit = match self.engine.next(cpu) {
                 Next::Engine(budget) => self.run_engine(cpu, platform, budget, stats),
-                Next::EndBurst => self.end_burst(cpu, platform),
+                Next::Recorded => self.run_engine(cpu, platform, u64::MAX, stats),
+                Next::EndBurst => self.engine.end_burst(cpu, platform),
                 Next::Native if platform.poll().stop => Some(Exit::Stopped),
                 // VMX refuses some states with an interrupt shadow, such as one with TF set.
                 Next::Native if cpu.pending_exception.is_some() || cpu.state.interrupt_shadow => {
@@ -211,18 +175,12 @@ impl<P: NativePlatform> Runner<P> for Handover {
     }
 
     fn step(&mut self, cpu: &mut Cpu, platform: &mut P, budget: u64, stats: &mut Stats) -> Exit {
-        let exit = match self.policy.next(view(cpu, &cpu.engine)) {
-            Next::Engine(wanted) => self.run_engine(cpu, platform, budget.min(wanted), stats),
-            Next::EndBurst => self.end_burst(cpu, platform),
-            Next::Native => self.run_engine(cpu, platform, budget, stats),
-        };
-        exit.unwrap_or(Exit::Budget)
+        self.refresh_engine(cpu);
+        self.engine.step(cpu, platform, budget, stats)
     }
 
     fn rest(&mut self, cpu: &mut Cpu) -> Result<Option<RdpmcTrap>> {
-        if std::mem::take(&mut self.engine_is_stale) {
-            cpu.engine.revalidate(&cpu.vcpu.state);
-        }
+        self.refresh_engine(cpu);
         Ok(self.rdpmc.take_trap())
     }
 }
@@ -239,17 +197,4 @@ fn wake(cpu: &mut Cpu, platform: &mut dyn Platform) -> Option<Exit> {
     cpu.state.halted = !(pending.nmi && !cpu.state.nmi_blocked
         || pending.interrupt && cpu.state.accepts_interrupts());
     cpu.state.halted.then_some(Exit::Halted)
-}
-
-fn view<'a>(cpu: &'a VcpuState, engine: &Engine) -> View<'a> {
-    View {
-        pmu: &cpu.pmu,
-        ring: cpu.state.ring(),
-        halted: cpu.state.halted,
-        nmi_blocked: cpu.state.nmi_blocked,
-        has_breakpoints: cpu.state.dr7 & dr7::ENABLES != 0,
-        has_stops: engine.stops.is_armed(),
-        instructions: engine.instructions(),
-        pmu_accesses: engine.totals.pmu_accesses,
-    }
 }

@@ -2,16 +2,19 @@
 //!
 //! A [`Handover`] runs a vCPU on a native executor, and moves it into the engine whenever that
 //! would lose something that the guest has asked its PMU to see. `docs/embedding.md` says how to
-//! use one in another VMM.
+//! use one in another VMM. A [`UserHandover`] does the same for an executor of ring 3 alone.
 
+mod engine_side;
 mod handover;
 mod lbr_switch;
+mod payoff;
 mod policy;
 mod rdpmc;
 mod runner;
 #[cfg(feature = "testing")]
 mod stand_in;
 mod stats;
+mod user;
 
 pub use handover::Handover;
 pub use lbr_switch::SavedLbrs;
@@ -21,3 +24,4 @@ pub use runner::{EngineAlone, Runner, StopHook};
 #[cfg(feature = "testing")]
 pub use stand_in::StandIn;
 pub use stats::{Counts, Stats};
+pub use user::UserHandover;

@@ -18,16 +18,18 @@ const BURST_LIMIT: u64 = 2 * BURST_RESERVE;
 const NEAR_OVERFLOW: u64 = 1024;
 /// How many instructions the engine stays for, since one trap is usually followed by more.
 const SHORT_WHILE: u64 = 2048;
+/// A native executor that cannot tell when the ring changes is asked for it this often a second.
+const RING_CHECKS: u64 = 2000;
 /// The end of the longer stays, for a guest that never does what would end them.
 const LONG_WHILE: u64 = 20_000_000;
 
 /// How much of a PMU's work may be left to native execution.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Mode {
-    /// Cycles are counted by the clock, and branches are recorded only before each sample.
+    /// Cycles are time, and branches are recorded only before each sample.
     #[default]
     Sampled,
-    /// The engine runs whenever the PMU counts or records.
+    /// A cycle is an instruction, and every one is seen whenever the PMU counts or records.
     Exact,
 }
 
@@ -76,12 +78,16 @@ pub struct View<'a> {
     pub instructions: u64,
     /// A running total of its PMU MSR accesses and RDPMCs.
     pub pmu_accesses: u64,
+    /// A running total of its reads of the LBRs outside a PMI.
+    pub lbr_reads: u64,
 }
 
 /// What to do next with a vCPU in the engine's hands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Next {
     Native,
+    /// As `Native`, if the executor can count and record every instruction.
+    Recorded,
     /// Run the engine for at most this many instructions.
     Engine(u64),
     /// The burst has filled the stack: call [`Policy::end_burst`].
@@ -116,6 +122,13 @@ pub struct Policy {
     disabled_until: u64,
     linger_until: u64,
     last_ring: Ring,
+    /// Native cycles whose ring is not known yet.
+    unassigned: u64,
+    /// The guest reads its LBRs at moments of its own choosing, so they must always be whole.
+    takes_snapshots: bool,
+    /// The LBRs, when last on, were not keeping a call stack, which a task switch also reads.
+    had_history: bool,
+    lbr_reads_seen: u64,
     pmis_seen: u64,
     accesses_seen: u64,
 }
@@ -131,6 +144,10 @@ impl Policy {
             disabled_until: 0,
             linger_until: 0,
             last_ring: Ring::Kernel,
+            unassigned: 0,
+            takes_snapshots: false,
+            had_history: false,
+            lbr_reads_seen: 0,
             pmis_seen: 0,
             accesses_seen: 0,
         }
@@ -147,17 +164,42 @@ impl Policy {
 
     /// How many ticks a native stretch that starts in `ring` may last.
     pub fn native_ticks(&self, pmu: &Vpmu, ring: Ring) -> Option<u64> {
-        // The other ring's overflow may be a few cycles away for as long as the guest stays in
-        // this one, so it is looked for less eagerly.
-        let other = if ring == Ring::User { Ring::Kernel } else { Ring::User };
-        let here = cycles_left(pmu, ring).max(self.settings.shortest_stretch);
-        let there = cycles_left(pmu, other).max(self.settings.shortest_stretch.saturating_mul(8));
-        Some(here.min(there)).filter(|&ticks| ticks != u64::MAX)
+        let ticks = match self.guesses_rings(pmu) {
+            true => self.ring_check_interval(pmu).saturating_sub(self.unassigned),
+            false => cycles_left(pmu, ring),
+        };
+        Some(ticks.max(self.settings.shortest_stretch)).filter(|&ticks| ticks != u64::MAX)
+    }
+
+    /// Whether it matters which ring a stretch ran in, and that is not known.
+    fn guesses_rings(&self, pmu: &Vpmu) -> bool {
+        !self.settings.emulates_ring_0 && pmu.filters_rings()
+    }
+
+    /// The native run time after which the ring is looked at.
+    fn ring_check_interval(&self, pmu: &Vpmu) -> u64 {
+        let left = cycles_left(pmu, Ring::User).min(cycles_left(pmu, Ring::Kernel));
+        // An overflow may be a few cycles away for as long as the guest stays in the other ring.
+        let shortest = match self.last_ring {
+            ring if cycles_left(pmu, ring) == left => 0,
+            _ => self.settings.shortest_stretch.saturating_mul(8),
+        };
+        left.min(self.settings.ticks_per_second / RING_CHECKS).max(shortest)
     }
 
     /// Counts a native stretch that ended in `ring`. On `true`, raise the PMI.
+    ///
+    /// Nearly every exit that the guest causes is from ring 0, whatever ran before it. Only the ring
+    /// at a moment that we chose is a fair sample, so the cycles wait for the next such moment.
     #[must_use]
-    pub fn count_native(&mut self, pmu: &mut Vpmu, ring: Ring, ticks: u64) -> bool {
+    pub fn count_native(&mut self, pmu: &mut Vpmu, ring: Ring, mut ticks: u64) -> bool {
+        if self.guesses_rings(pmu) {
+            self.unassigned += ticks;
+            if self.unassigned.saturating_add(NEAR_OVERFLOW) < self.ring_check_interval(pmu) {
+                return false;
+            }
+            (ticks, self.last_ring) = (std::mem::take(&mut self.unassigned), ring);
+        }
         let left = cycles_left(pmu, ring);
         let mut counted = ticks;
         if self.recording && ticks.saturating_add(NEAR_OVERFLOW) >= left {
@@ -204,8 +246,9 @@ impl Policy {
                 Next::Engine(burst.ends_at - view.instructions)
             };
         }
-        if self.needs_every_instruction(view.pmu)
-            || self.prefers_engine(view.ring)
+        // KVM drops DEBUGCTL.BTF.
+        if self.prefers_engine(view.ring)
+            || view.pmu.steps_on_branches()
             || view.has_stops
             || view.has_breakpoints && self.settings.misses_breakpoints
         {
@@ -214,6 +257,7 @@ impl Policy {
         let until = self.linger_until.max(self.handler_until).max(self.disabled_until);
         let near_overflow = Some(cycles_left(view.pmu, view.ring)).filter(|&n| n <= NEAR_OVERFLOW);
         match until.saturating_sub(view.instructions).max(near_overflow.unwrap_or(0)) {
+            0 if self.needs_every_instruction(view.pmu) => Next::Recorded,
             0 => Next::Native,
             instructions => Next::Engine(instructions),
         }
@@ -223,13 +267,12 @@ impl Policy {
         // Linux asks for a PMI on events that only count, too, but theirs is hours away.
         let second = self.settings.ticks_per_second;
         let sample_is_due = || pmu.cycles_until_pmi().is_some_and(|left| left <= second);
-        // KVM drops DEBUGCTL.BTF.
-        pmu.steps_on_branches()
-            || match self.settings.mode {
-                Mode::Exact => pmu.is_counting() || pmu.is_recording(),
-                Mode::Sampled if !pmu.counts_only_cycles() => true,
-                Mode::Sampled => pmu.is_recording() && (pmu.call_stack_mode() || !sample_is_due()),
-            }
+        let needs_whole_stack =
+            || pmu.call_stack_mode() || self.takes_snapshots || !sample_is_due();
+        match self.settings.mode {
+            Mode::Exact => pmu.is_counting() || pmu.is_recording(),
+            Mode::Sampled => !pmu.counts_only_cycles() || pmu.is_recording() && needs_whole_stack(),
+        }
     }
 
     fn observe(&mut self, view: View) {
@@ -239,6 +282,13 @@ impl Policy {
         let touched =
             std::mem::replace(&mut self.accesses_seen, view.pmu_accesses) != view.pmu_accesses;
         let last_ring = std::mem::replace(&mut self.last_ring, view.ring);
+
+        let has_read =
+            std::mem::replace(&mut self.lbr_reads_seen, view.lbr_reads) != view.lbr_reads;
+        self.takes_snapshots |= has_read && self.had_history;
+        if view.pmu.is_recording() {
+            self.had_history = !view.pmu.call_stack_mode();
+        }
 
         // The owed cycles are dropped with the burst: the counters may be someone else's by now.
         self.burst.take_if(|burst| took_pmi || touched || view.halted || now >= burst.ends_at);

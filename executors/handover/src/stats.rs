@@ -1,6 +1,7 @@
 //! What the executors did with a vCPU.
 
 use std::ops::AddAssign;
+use std::time::Duration;
 
 use engine::Cpu;
 use executor::{Exits, counters};
@@ -35,6 +36,8 @@ pub struct Stats {
     pub native_ticks: u64,
     /// Spent moving registers and LBR state.
     pub switch_ticks: u64,
+    /// The CPU time of the other processes that ran guest code.
+    pub delegated: Duration,
     /// The most bytes of LBR state that one XSAVES of the guest stored.
     pub largest_xsaves_bytes: usize,
 }
@@ -59,6 +62,7 @@ impl AddAssign for Stats {
         self.engine_ticks += other.engine_ticks;
         self.native_ticks += other.native_ticks;
         self.switch_ticks += other.switch_ticks;
+        self.delegated += other.delegated;
         self.largest_xsaves_bytes = self.largest_xsaves_bytes.max(other.largest_xsaves_bytes);
     }
 }

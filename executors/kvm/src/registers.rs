@@ -4,11 +4,9 @@
 //! system call. The rest takes one call for each group, so a group is written only if it changed.
 #![allow(unsafe_code, reason = "KVM_SET_XSAVE reads a buffer whose size depends on the host")]
 
-use std::ops::Range;
-
 use anyhow::{Context, Result, ensure};
 use executor::bits::{cr0, msr, seg};
-use executor::{CpuState, DescriptorTable, Exception, FpuState, Segment};
+use executor::{CpuState, DescriptorTable, Exception, Segment};
 use kvm_bindings::{
     KVM_VCPUEVENT_VALID_NMI_PENDING, KVM_VCPUEVENT_VALID_SHADOW, KVMIO, Msrs, kvm_debugregs,
     kvm_dtable, kvm_msr_entry, kvm_regs, kvm_segment, kvm_sregs, kvm_vcpu_events, kvm_xcrs,
@@ -20,10 +18,6 @@ use vmm_sys_util::ioctl_ior_nr;
 use zerocopy::IntoBytes;
 
 ioctl_ior_nr!(KVM_GET_XSAVE, KVMIO, 0xA4, kvm_xsave);
-
-/// The bytes of an XSAVE image that hold x87, SSE and AVX registers.
-const FPU_REGISTERS: [Range<usize>; 2] = [0..416, FpuState::YMM_HIGH..FpuState::SIZE];
-const XSTATE_BV: usize = 512;
 
 type Field = fn(&mut CpuState) -> &mut u64;
 
@@ -79,8 +73,8 @@ impl Registers {
             xcrs.xcrs[0].value = state.xcr0;
             vcpu.set_xcrs(&xcrs).context("KVM refused XCR0")?;
         }
-        if differs(&|old| old.fpu == state.fpu) {
-            self.load_fpu(vcpu, &state.fpu)?;
+        if differs(&|old| old.fpu == state.fpu && old.avx512 == state.avx512) {
+            self.load_fpu(vcpu, state)?;
         }
         if differs(&|old| (old.dr, old.dr6, old.dr7) == (state.dr, state.dr6, state.dr7)) {
             let (db, dr6, dr7) = (state.dr, state.dr6, state.dr7);
@@ -140,7 +134,7 @@ impl Registers {
         if self.supported_xcr0 != 0 {
             state.xcr0 = vcpu.get_xcrs().context("cannot read XCR0")?.xcrs[0].value;
         }
-        self.store_fpu(vcpu, &mut state.fpu)?;
+        self.store_fpu(vcpu, state)?;
         let debug = vcpu.get_debug_regs().context("cannot read the debug registers")?;
         (state.dr, state.dr6, state.dr7) = (debug.db, debug.dr6, debug.dr7);
         vcpu.get_msrs(&mut self.msrs).context("cannot read the MSRs")?;
@@ -151,26 +145,20 @@ impl Registers {
         Ok(undelivered)
     }
 
-    fn load_fpu(&mut self, vcpu: &VcpuFd, fpu: &FpuState) -> Result<()> {
-        const X87_AND_SSE: u8 = 0b11;
-        let image = self.xsave.region.as_mut_bytes();
-        for range in FPU_REGISTERS {
-            image[range.clone()].copy_from_slice(&fpu.0[range]);
-        }
-        image[XSTATE_BV] |= X87_AND_SSE | self.supported_xcr0 as u8;
+    fn load_fpu(&mut self, vcpu: &VcpuFd, state: &CpuState) -> Result<()> {
+        state.write_host_xsave(self.supported_xcr0, self.xsave.region.as_mut_bytes());
         // SAFETY: the kernel reads past `kvm_xsave` only for features that a process asks for with
         // `arch_prctl`, and this one never does.
         unsafe { vcpu.set_xsave(&self.xsave) }.context("KVM refused the FPU state")
     }
 
     /// `VcpuFd::get_xsave` would clear and copy 4 KiB to do this, at every sample.
-    fn store_fpu(&mut self, vcpu: &VcpuFd, fpu: &mut FpuState) -> Result<()> {
+    fn store_fpu(&mut self, vcpu: &VcpuFd, state: &mut CpuState) -> Result<()> {
         // SAFETY: this call writes one `kvm_xsave`, and fails if the state is larger.
         let result = unsafe { ioctl_with_mut_ref(vcpu, KVM_GET_XSAVE(), &mut *self.xsave) };
         ensure!(result == 0, "cannot read the FPU state: {}", std::io::Error::last_os_error());
-        for range in FPU_REGISTERS {
-            fpu.0[range.clone()].copy_from_slice(&self.xsave.region.as_bytes()[range]);
-        }
+        const X87_AND_SSE: u64 = 0b11;
+        state.read_host_xsave(self.supported_xcr0 | X87_AND_SSE, self.xsave.region.as_bytes());
         Ok(())
     }
 }

@@ -87,7 +87,7 @@ pub fn spawn<T: Send + 'static>(
             // This ends the thread with no message. Its starter has the error.
             std::panic::resume_unwind(Box::new(()));
         }
-        if matches!(role, Role::EngineVcpu | Role::KvmVcpu) {
+        if matches!(role, Role::EngineVcpu | Role::KvmVcpu | Role::ProcessVcpu) {
             SEALED.wait();
         }
         work()

@@ -22,6 +22,8 @@ pub enum Role {
     EngineVcpu,
     /// A vCPU that moves between KVM and the engine.
     KvmVcpu,
+    /// A vCPU whose ring 3 runs in stubs.
+    ProcessVcpu,
     /// Works on memory alone, and writes to descriptors that it was given.
     Compute,
     /// Moves bytes to and from descriptors that it was given: the keyboard, or a virtio device.
@@ -49,6 +51,7 @@ impl Role {
             Self::MainWithFiles => vec![event_loop(), symbols(), replace_files()],
             Self::EngineVcpu => vec![engine()],
             Self::KvmVcpu => vec![engine(), kvm()],
+            Self::ProcessVcpu => vec![engine(), stubs()],
             Self::Compute => vec![],
             Self::Stream => vec![streams()],
             Self::Disk => vec![streams(), disk()],
@@ -123,6 +126,8 @@ fn signals() -> Vec<Rule> {
     let mut rules = any(&[getpid, gettid, rt_sigprocmask, rt_sigreturn, sigaltstack]);
     rules.extend([
         Rule::new(tgkill).with(0, std::process::id().cast_signed()),
+        // This kicks a stub. A process that has not asked for it ignores it.
+        Rule::new(tgkill).with(2, libc::SIGURG),
         Rule::new(rt_sigaction).without(0, libc::SIGSYS),
         // A handler wakes the main thread through a socket. With no address, this is `write`.
         Rule::new(sendto).with_null(4),
@@ -197,6 +202,14 @@ fn kvm() -> Vec<Rule> {
     ];
     let requests = REQUESTS.map(|request| Rule::new(ioctl).with_bits(1, 0xFFFF, request));
     [requests.into(), any(&[timer_create, timer_settime, timer_delete, rt_sigtimedwait])].concat()
+}
+
+/// Hearing from stubs and answering them. The zygote makes the processes, under a filter of its own.
+fn stubs() -> Vec<Rule> {
+    const NOTIF_RECV: i32 = 0x2100;
+    const NOTIF_SEND: i32 = 0x2101;
+    let requests = [NOTIF_RECV, NOTIF_SEND].map(|it| Rule::new(ioctl).with_bits(1, 0xFFFF, it));
+    [requests.into(), any(&[poll, ppoll, wait4])].concat()
 }
 
 fn disk() -> Vec<Rule> {

@@ -44,6 +44,12 @@ fn the_stand_in_for_kvm_is_sampled_beside_the_guests_pmu() {
 }
 
 #[test]
+fn a_host_process_is_sampled_beside_the_guests_pmu() {
+    need!(perfvisor_tests::stubs());
+    both_profile_at_once("--accel process");
+}
+
+#[test]
 fn kvm_is_sampled_beside_the_guests_pmu() {
     need!(kvm());
     both_profile_at_once("--accel kvm");

@@ -73,7 +73,7 @@ fn perf_records_true_call_chains_across_moves() {
         perfvisor(&scratch, "--accel soft --vpmu lbr --cpus 3 --memory 256M --initrd initrd");
     let boot = boot.args(["--cmdline", CMDLINE, "--kernel"]).arg(kernel.image());
     let (mut vm, mut console) = (serve(&scratch, boot), String::new());
-    for host in ["--threads 2", "--accel stand-in", "--accel soft", "--accel soft"] {
+    for host in ["--threads 2", "--accel stand-in", "--accel auto", "--accel soft"] {
         // A timer interrupt has come in this process, and so has the console's.
         vm.wait_for("tick ");
         loop {

@@ -64,7 +64,7 @@ fn travel(guest: &str, cmdline: &str, hosts: &[&str], is_enough: fn(&Journey) ->
 /// Each vCPU checks its call stack in the LBRs at every step, and never restores it itself.
 #[test]
 fn a_hundred_moves_lose_nothing() {
-    let hosts = ["--accel soft", "--threads 2", "--accel stand-in", "--threads 1"];
+    let hosts = ["--accel soft", "--threads 2", "--accel stand-in", "--threads 1", "--accel auto"];
     let (guest, cmdline) = ("--vpmu lbr --cpus 3 --memory 16M", "mode=switch rounds=20000");
     let journey = travel(guest, cmdline, &hosts, |journey| journey.moves_with_records >= 100);
     for output in journey.outputs {

@@ -40,6 +40,8 @@ use crate::peripherals::add_virtio;
 
 /// The kernel's tests of its own ciphers are a large part of a short boot.
 const SKIP_SELF_TESTS: &str = "cryptomgr.notests";
+/// A page fault costs tens of times what it does natively. This makes them fewer and cheaper.
+const FEWER_FAULTS: &str = "thp_anon=64K,256K,2M:always init_on_alloc=0";
 /// The guest is one user's, so perf is open to a command that drops root. PAPI looks at this too.
 const OPEN_PERF: &str = "sysctl.kernel.perf_event_paranoid=-1";
 const MAX_SERVER_DESCRIPTORS: u64 = 65_536;
@@ -121,8 +123,14 @@ pub fn run(
     let quiet = guest.console.is_none().then_some("quiet");
     let repeats =
         options.record.as_ref().is_some_and(|record| record.exact).then_some("norandmaps");
-    let cmdline =
-        [Some(SKIP_SELF_TESTS), Some(OPEN_PERF), quiet, repeats, guest.cmdline.as_deref()];
+    let cmdline = [
+        Some(SKIP_SELF_TESTS),
+        Some(FEWER_FAULTS),
+        Some(OPEN_PERF),
+        quiet,
+        repeats,
+        guest.cmdline.as_deref(),
+    ];
     let cmdline = cmdline.into_iter().flatten().collect::<Vec<_>>().join(" ");
     let initrd = Some(Payload { name: "the initramfs".into(), bytes: initramfs.into() });
     let mut attachments = Attachments { ports, ..Attachments::default() };

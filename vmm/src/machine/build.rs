@@ -2,19 +2,17 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use cpuid::CpuModel;
 use devices::GuestRam;
 use executor::{Calibration, Clock};
-use vm_memory::GuestAddress;
 
 use super::{Blueprint, Machine, Start};
-use crate::accel::{self, Accelerator};
+use crate::accel::{self, Accelerator, Choice};
 use crate::board::Board;
 use crate::boot::{self, Boot, Guest};
 use crate::host::console::Spool;
-use crate::layout;
-use crate::spec::{MachineSpec, MemorySize};
+use crate::spec::MachineSpec;
 use crate::stats::StatsOutput;
 use crate::vcpu::Pauser;
 
@@ -27,12 +25,7 @@ pub(super) struct Resources {
 }
 
 impl Resources {
-    pub fn new(
-        ram: GuestRam,
-        clock: Clock,
-        accelerator: Accelerator,
-        choice: Option<String>,
-    ) -> Self {
+    pub fn new(Choice { accelerator, ram, reason: choice }: Choice, clock: Clock) -> Self {
         let clock =
             if accelerator.lacks_hardware_support() { clock.without_offset() } else { clock };
         choice.iter().for_each(|choice| log::info!("{choice}"));
@@ -44,11 +37,10 @@ impl Machine {
     /// Builds the machine and loads the guest.
     pub fn new(spec: MachineSpec, boot: &Boot) -> Result<Self> {
         let calibration = Calibration::start();
-        let ram = allocate_ram(spec.memory)?;
-        let loaded = boot::load(boot, &spec, &ram)?;
         let guest = Guest::of(&boot.kernel);
-        let (accelerator, choice) = accel::select(&spec, guest, &|_| Ok(()), &ram)?;
-        let resources = Resources::new(ram, calibration.finish(), accelerator, choice);
+        let choice = accel::select(&spec, guest, &|_| Ok(()))?;
+        let loaded = boot::load(boot, &spec, &choice.ram)?;
+        let resources = Resources::new(choice, calibration.finish());
         let (tsc_khz, features) = (resources.clock.khz(), resources.accelerator.features());
         let model = CpuModel::new(spec.vpmu.model, spec.cpus, tsc_khz, features);
         let blueprint = Blueprint {
@@ -89,12 +81,4 @@ impl Machine {
             observers: (0..cpus).map(|_| Vec::new()).collect(),
         })
     }
-}
-
-pub(super) fn allocate_ram(memory: MemorySize) -> Result<GuestRam> {
-    let ranges: Vec<_> = layout::ram_ranges(memory)
-        .map(|range| (GuestAddress(range.start), (range.end - range.start) as usize))
-        .collect();
-    devices::allocate_ram(&ranges)
-        .with_context(|| format!("this host cannot map {memory} of guest RAM; lower --memory"))
 }

@@ -11,7 +11,7 @@ use snapshot::{Reader, Sections};
 use sync::lock;
 use vm_memory::{Bytes, GuestAddress};
 
-use super::build::{Resources, allocate_ram};
+use super::build::Resources;
 use super::save::ClockState;
 use super::{Blueprint, Machine, Start};
 use crate::accel;
@@ -74,7 +74,6 @@ impl Machine {
 impl Resources {
     /// Finds an executor that can keep every promise that the guest has had.
     fn for_saved(blueprint: &Blueprint, calibration: Calibration) -> Result<Self> {
-        let ram = allocate_ram(blueprint.spec.memory)?;
         let clock = calibration.finish().at_rate(blueprint.tsc_khz);
         blueprint
             .require_features("this host", cpuid::Features::host())
@@ -88,15 +87,15 @@ impl Resources {
             );
             blueprint.require_features("this host's KVM", kvm.features)
         };
-        let (accelerator, choice) = accel::select(&blueprint.spec, blueprint.guest, &suits, &ram)?;
-        let exposures = blueprint.arch_capabilities & !accelerator.arch_capabilities();
-        if exposures != 0 && accelerator.runs_natively() {
+        let choice = accel::select(&blueprint.spec, blueprint.guest, &suits)?;
+        let exposures = blueprint.arch_capabilities & !choice.accelerator.arch_capabilities();
+        if exposures != 0 && choice.accelerator.is_kvm() {
             log::warn!(
                 "the guest was told that it needs no mitigation for some CPU flaws \
                  (IA32_ARCH_CAPABILITIES bits {exposures:#x}), and this host's KVM does not say so"
             );
         }
-        Ok(Self::new(ram, clock, accelerator, choice))
+        Ok(Self::new(choice, clock))
     }
 }
 

@@ -6,7 +6,7 @@ use std::thread::JoinHandle;
 
 use anyhow::{Context, Result};
 use devices::traffic::Flow;
-use engine::{Cpu, CpuState};
+use engine::{Cpu, CpuState, Timing};
 use sandbox::Role;
 use sync::lock;
 use vpmu::Vpmu;
@@ -85,7 +85,7 @@ impl Machine {
     pub(super) fn into_vcpus(self) -> (Arc<Board>, Vec<Vcpu>) {
         let board = Arc::new(self.board);
         let ram = engine::Ram::new(board.ram.clone());
-        if self.accelerator.runs_natively() && board.doorbells.len() > 1 {
+        if self.accelerator.is_kvm() && board.doorbells.len() > 1 {
             ram.expect_unseen_writes();
         }
         // The hook lives in the mapping that `ram` holds, so a strong reference would be a cycle.
@@ -97,7 +97,7 @@ impl Machine {
             }
         });
 
-        let Blueprint { pmu, cpuid, arch_capabilities, .. } = &*self.blueprint;
+        let Blueprint { spec, pmu, cpuid, arch_capabilities, .. } = &*self.blueprint;
         let shared = engine::Shared::new(ram);
         let msrs = Msrs::new(pmu, *arch_capabilities);
         let mut entry = match &self.start {
@@ -105,7 +105,8 @@ impl Machine {
             Start::Resume { .. } => None,
         };
         let vcpus = self.observers.into_iter().enumerate().map(|(index, observers)| {
-            let cpu = Cpu::new(&shared, cpuid.clone(), Vpmu::new(pmu), index as u32);
+            let mut cpu = Cpu::new(&shared, cpuid.clone(), Vpmu::new(pmu), index as u32);
+            cpu.engine.timing = Some(Timing::new(board.clock, spec.cycles_are_time()));
             let platform = VcpuPlatform::new(board.clone(), index, msrs.clone());
             Vcpu::new(
                 cpu,

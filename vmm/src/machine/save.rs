@@ -1,9 +1,12 @@
 //! Saves a machine that is paused.
 
+use std::fs::File;
 use std::io::{self, BufWriter, Write};
 
 use anyhow::Result;
 use devices::GuestRam;
+use rustix::fs::{SeekFrom, seek};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use snapshot::{MAX_RAM_RUN, Section, State, Writer};
 use sync::lock;
@@ -101,7 +104,10 @@ fn find_runs(ram: &GuestRam) -> Vec<(u64, usize)> {
     let steps = ram.iter().flat_map(|region| {
         let is_untouched = move |offset: &usize| {
             let host = region.as_ptr().addr() + offset;
-            map.as_ref().is_some_and(|map| map.is_untouched(host, SEARCH_STEP))
+            match region.file_offset() {
+                Some(file) => is_hole(file.file(), file.start() + *offset as u64),
+                None => map.as_ref().is_some_and(|map| map.is_untouched(host, SEARCH_STEP)),
+            }
         };
         let offsets = (0..region.len() as usize).step_by(SEARCH_STEP);
         offsets.filter(move |at| !is_untouched(at)).map(|at| region.start_addr().0 + at as u64)
@@ -123,6 +129,12 @@ fn find_runs(ram: &GuestRam) -> Vec<(u64, usize)> {
     runs
 }
 
+/// Whether a step of RAM that is in `file` has never been touched. Reading it would commit memory.
+fn is_hole(file: &File, offset: u64) -> bool {
+    let data = seek(file, SeekFrom::Data(offset));
+    data.map_or_else(|errno| errno == Errno::NXIO, |at| at >= offset + SEARCH_STEP as u64)
+}
+
 fn read(ram: &GuestRam, address: u64, bytes: &mut [u8]) {
     ram.read_slice(bytes, GuestAddress(address)).expect("the range is within a region of RAM");
 }
@@ -135,12 +147,15 @@ mod tests {
     fn runs_cover_exactly_the_pages_that_are_not_zeros() {
         const HIGH: u64 = 1 << 32;
         let ranges = [(GuestAddress(0), 3 << 20), (GuestAddress(HIGH), 64 << 20)];
-        let ram = devices::allocate_ram(&ranges).unwrap();
-        let write = |address, bytes: &[u8]| ram.write_slice(bytes, GuestAddress(address)).unwrap();
-        write(0x1FFF, &vec![1; MAX_RAM_RUN + 1]);
-        write(HIGH, &[0; 100]);
-        write(HIGH + (64 << 20) - 1, &[1]);
-        let last = (HIGH + (64 << 20) - 0x1000, PAGE_SIZE);
-        assert_eq!(find_runs(&ram), [(0x1000, MAX_RAM_RUN), (0x10_1000, PAGE_SIZE), last]);
+        let (shared, _) = devices::allocate_shared_ram(&ranges).unwrap();
+        for ram in [devices::allocate_ram(&ranges).unwrap(), shared] {
+            let write =
+                |address, bytes: &[u8]| ram.write_slice(bytes, GuestAddress(address)).unwrap();
+            write(0x1FFF, &vec![1; MAX_RAM_RUN + 1]);
+            write(HIGH, &[0; 100]);
+            write(HIGH + (64 << 20) - 1, &[1]);
+            let last = (HIGH + (64 << 20) - 0x1000, PAGE_SIZE);
+            assert_eq!(find_runs(&ram), [(0x1000, MAX_RAM_RUN), (0x10_1000, PAGE_SIZE), last]);
+        }
     }
 }

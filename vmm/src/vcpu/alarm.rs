@@ -2,8 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use executor::Clock;
-use rustix::time::{ClockId, clock_gettime};
+use executor::{Clock, vcpu_time};
 
 /// An executor that is running notices a deadline within this time.
 pub const PROMPT: Duration = Duration::from_micros(200);
@@ -71,14 +70,13 @@ impl Alarm {
         self.deadline
     }
 
-    /// Whether it has rung. If the host preempted the thread, this puts the deadline off.
-    pub fn poll(&mut self) -> bool {
-        if self.rang.is_none() && self.clock.now() >= self.deadline {
+    /// Whether it has rung by `time`. If the host preempted the thread, this puts the deadline off.
+    pub fn poll(&mut self, time: u64) -> bool {
+        if self.rang.is_none() && time >= self.deadline {
             // A late look comes as the thread returns from preemption, with the guest's timer
             // interrupt waiting. Ringing early then would put too many samples in its handler.
-            let is_prompt =
-                self.clock.now() < self.deadline.saturating_add(ticks(&self.clock, PROMPT));
-            let (looked, now) = (Instant::now(), thread_time());
+            let is_prompt = time < self.deadline.saturating_add(ticks(&self.clock, PROMPT));
+            let (looked, now) = (Instant::now(), vcpu_time());
             self.rang = (now >= if is_prompt { self.earliest } else { self.due }).then_some(looked);
             self.deadline = after(&self.clock, self.due.saturating_sub(now));
         }
@@ -97,11 +95,6 @@ fn after(clock: &Clock, delay: Duration) -> u64 {
 
 fn ticks(clock: &Clock, time: Duration) -> u64 {
     (time.as_secs_f64() * 1e3 * f64::from(clock.khz())) as u64
-}
-
-/// The CPU time of the calling thread.
-pub fn thread_time() -> Duration {
-    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -124,11 +117,11 @@ mod tests {
     #[test]
     fn time_off_the_cpu_does_not_ring_it_early() {
         let (clock, delay) = (Calibration::start().finish(), Duration::from_millis(20));
-        let start = thread_time();
+        let start = vcpu_time();
         let mut alarm = Alarm::new(clock, start, delay, delay, CpuShare::default());
         std::thread::sleep(2 * delay);
-        assert!(!alarm.poll());
-        while !alarm.poll() {}
-        assert!(thread_time() - start < 2 * delay);
+        assert!(!alarm.poll(clock.now()));
+        while !alarm.poll(clock.now()) {}
+        assert!(vcpu_time() - start < 2 * delay);
     }
 }

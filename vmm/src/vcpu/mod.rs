@@ -144,6 +144,7 @@ impl Vcpu {
         let count = self.cpu.instructions();
         log::debug!(target: guest_log::BOUNDED, "vCPU {index} ran {count} instructions in the engine");
         self.stats.read_core(&self.cpu);
+        self.stats.delegated = executor::delegated_time();
         self.stats
     }
 

@@ -8,15 +8,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use engine::{Cpu, Exit};
+use executor::vcpu_time;
 use handover::{Runner, Stats};
 
 use super::VcpuPlatform;
-use super::alarm::{Alarm, CpuShare, PROMPT, thread_time};
+use super::alarm::{Alarm, CpuShare, PROMPT};
 use crate::board::Doorbell;
 
 /// The engine notices a deadline only between slices, and those end at system calls, interrupts
 /// and returns. Running on for a random count below this spreads samples over the code in between.
-const LONGEST_SKID: u64 = 8192;
+const LONGEST_SKID: u64 = 256;
 /// Asking for the CPU time often has a busy host preempt the thread, and the guest's timer interrupt
 /// is then the next thing to run. After such a gap the skid is this long, to get well clear of it.
 const SKID_AFTER_GAP: u64 = 1 << 20;
@@ -112,7 +113,7 @@ struct Moment {
 
 impl Moment {
     fn now() -> Self {
-        Self { time: Instant::now(), cpu_time: thread_time() }
+        Self { time: Instant::now(), cpu_time: vcpu_time() }
     }
 }
 

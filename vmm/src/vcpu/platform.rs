@@ -101,6 +101,7 @@ impl VcpuPlatform {
             stop: apic.has_init(),
             nmi: apic.has_nmi(),
             interrupt: apic.pending_interrupt().is_some(),
+            timer_in: None,
         };
         self.timer_deadline = apic.timer_deadline();
         self.has_apic = apic.is_globally_enabled();
@@ -126,7 +127,8 @@ impl VcpuPlatform {
 
 impl Platform for VcpuPlatform {
     fn poll(&mut self) -> Pending {
-        let is_due = |deadline| self.board.clock.now() >= deadline;
+        let now = self.board.clock.now();
+        let is_due = |deadline| now >= deadline;
         if self.doorbell().answer() || self.timer_deadline.is_some_and(is_due) {
             self.with_apic(|_, _| ());
         }
@@ -134,8 +136,9 @@ impl Platform for VcpuPlatform {
             || self.board.stopper.is_stopped()
             || self.board.is_pausing() && !self.is_parked
             || self.doorbell().is_exit_requested()
-            || self.alarm.as_mut().is_some_and(Alarm::poll);
-        Pending { stop, ..self.pending }
+            || self.alarm.as_mut().is_some_and(|alarm| alarm.poll(now));
+        let timer_in = self.timer_deadline().map(|deadline| deadline.saturating_sub(now));
+        Pending { stop, timer_in, ..self.pending }
     }
 
     fn take_interrupt(&mut self) -> Option<u8> {

@@ -73,7 +73,7 @@ impl CodeCache {
 
     /// Runs a slice.
     pub fn run(&mut self, core: &mut Core) -> Outcome {
-        let poll_at = core.tally.instructions + POLL_INTERVAL;
+        let poll_at = core.timer_at.min(core.tally.instructions + POLL_INTERVAL);
         let translatable = core.state.is_64_bit() && matches!(core.state.cpl(), 0 | 3);
         let hot = match core.translation {
             Translation::WhenHot if translatable => Some(HOT),

@@ -92,6 +92,7 @@ impl Core<'_> {
             self.read_ranges(address, [XSTATE_BV], &mut area)?;
         }
         if save.requested() & xsave::LBR != 0 {
+            self.note_lbr_read();
             self.settle_pmu();
         }
         save.store(&self.state.fpu.0, self.pmu, &mut area)?;

@@ -1,13 +1,14 @@
-//! From a linear address to bytes: paging, the TLB, RAM, and the watch on pages that hold code.
+//! From a linear address to bytes: paging, the TLB and RAM.
 
 mod access;
+mod huge_pages;
 pub(crate) mod paging;
 pub(crate) mod ram;
 pub(crate) mod tlb;
 pub(crate) mod walk_log;
-pub(crate) mod watch;
 
 pub(crate) use executor::paging::{PAGE_MASK, PAGE_SHIFT, PAGE_SIZE, is_canonical};
+pub(crate) use executor::watch;
 
 /// What an access does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

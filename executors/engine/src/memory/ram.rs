@@ -8,6 +8,7 @@ use std::sync::Arc;
 use vm_memory::bitmap::Bitmap;
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 
+use super::huge_pages::HugePages;
 use super::watch::CodeWatch;
 use super::{PAGE_SHIFT, PAGE_SIZE};
 
@@ -21,7 +22,8 @@ struct Region {
 /// A VM's RAM, shared by its vCPUs.
 pub struct Ram {
     regions: Vec<Region>,
-    pub(crate) watch: CodeWatch,
+    pub(crate) watch: Arc<CodeWatch>,
+    pub(super) huge_pages: HugePages,
     /// Keeps the mappings behind `regions` alive.
     _memory: Box<dyn Any + Send + Sync>,
 }
@@ -39,8 +41,10 @@ impl Ram {
             })
             .collect();
         let end = regions.iter().map(|region| region.start + region.length).max().unwrap_or(0);
-        let watch = CodeWatch::new((end >> PAGE_SHIFT) as usize);
-        Arc::new(Self { regions, watch, _memory: Box::new(memory) })
+        let watch = Arc::new(CodeWatch::new((end >> PAGE_SHIFT) as usize));
+        let is_shared = memory.iter().any(|region| region.file_offset().is_some());
+        let huge_pages = HugePages::new(if is_shared { end } else { 0 });
+        Arc::new(Self { regions, watch, huge_pages, _memory: Box::new(memory) })
     }
 
     /// Tells the vCPUs that the host has written these bytes, in case they hold code.
@@ -52,6 +56,11 @@ impl Ram {
     /// under KVM. Each serialising instruction then has cached code checked against memory.
     pub fn expect_unseen_writes(&self) {
         self.watch.expect_unseen_writes();
+    }
+
+    /// The watch on the pages that hold code, which an executor that maps RAM itself must keep too.
+    pub fn watch(&self) -> Arc<CodeWatch> {
+        self.watch.clone()
     }
 
     /// One more than the highest page frame number.

@@ -36,7 +36,7 @@ pub(super) fn move_to_control(core: &mut Core, decoded: &Decoded) -> Outcome {
             Fault::GP.unless(value >> PHYSICAL_BITS == 0)?;
             core.state.cr3 = value;
             core.tlb.flush_local();
-            core.tlb_flushes += 1;
+            core.flushes.add_all();
         }
         4 => set_cr4(core, value)?,
         8 => {
@@ -66,7 +66,7 @@ fn set_cr0(core: &mut Core, value: u64) -> Outcome {
     }
     core.state.cr0 = value & cr0::WRITABLE | cr0::ET;
     if changed & (cr0::PG | cr0::WP) != 0 {
-        core.flush_guest_tlb();
+        core.flush_tlb();
     }
     Ok(())
 }
@@ -75,7 +75,7 @@ fn set_cr4(core: &mut Core, value: u64) -> Outcome {
     let keeps_pae = value & cr4::PAE != 0 || !core.state.long_mode();
     Fault::GP.unless(value & !cr4::WRITABLE == 0 && keeps_pae)?;
     if (std::mem::replace(&mut core.state.cr4, value) ^ value) & cr4::PAGING != 0 {
-        core.flush_guest_tlb();
+        core.flush_tlb();
     }
     Ok(())
 }
@@ -100,7 +100,7 @@ pub(super) fn invlpg(core: &mut Core, decoded: &Decoded) -> Outcome {
     core.require_ring_0()?;
     let linear = core.address(decoded);
     core.tlb.flush_page(linear);
-    core.tlb_flushes += 1;
+    core.flushes.add_page(linear);
     core.serialize();
     Ok(())
 }
@@ -150,12 +150,4 @@ pub(super) fn cpuid(core: &mut Core, _: &Decoded) -> Outcome {
     }
     core.serialize();
     Ok(())
-}
-
-impl crate::Engine {
-    /// Flushes the whole TLB because of something that the guest did.
-    pub(super) fn flush_guest_tlb(&mut self) {
-        self.tlb.flush_all();
-        self.tlb_flushes += 1;
-    }
 }

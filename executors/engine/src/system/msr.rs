@@ -17,9 +17,19 @@ impl Core<'_> {
         let is_pmu = self.reaches_pmu(index);
         match self.state.core_msr(index) {
             Some(register) => Ok(*register),
-            None if is_pmu => self.pmu.read_msr(index),
+            None if is_pmu => {
+                if index == vpmu::msr::IA32_LBR_0_FROM_IP {
+                    self.note_lbr_read();
+                }
+                self.pmu.read_msr(index)
+            }
             None => self.platform.read_msr(index),
         }
+    }
+
+    pub(crate) fn note_lbr_read(&mut self) {
+        let status = self.pmu.read_msr(vpmu::msr::IA32_PERF_GLOBAL_STATUS);
+        self.totals.lbr_reads += u64::from(!self.state.nmi_blocked && status == Ok(0));
     }
 
     /// Writes an MSR as WRMSR would.
@@ -34,7 +44,7 @@ impl Core<'_> {
         }
         self.state.efer = self.state.efer & !efer::LMA | old_efer & efer::LMA;
         if (self.state.efer ^ old_efer) & efer::NXE != 0 {
-            self.flush_guest_tlb();
+            self.flush_tlb();
         }
         Ok(())
     }

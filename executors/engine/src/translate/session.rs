@@ -54,6 +54,7 @@ impl Store {
     /// longest translation.
     pub fn run(&mut self, core: &mut Core, blocks: &mut Blocks, entry: Entry) -> Outcome {
         let longest = if core.is_collecting() { SHORT_SESSION } else { LONGEST_SESSION };
+        let longest = longest.min((core.timer_at - core.tally.instructions).max(SHORT_SESSION));
         let room = (core.slice_end - core.tally.instructions).min(longest);
         let start = Counts::start(room - u64::from(LONGEST_TRANSLATION));
         core.tlb.tables().frame.counts = start.0;

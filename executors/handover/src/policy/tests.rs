@@ -10,6 +10,7 @@ const PERIOD: u64 = 3_000_000;
 
 // PERFEVTSEL values: enabled, interrupting, in ring 3.
 const USER_CYCLES: u64 = 0x51_003C;
+const ALL_CYCLES: u64 = 0x53_003C;
 const USER_INSTRUCTIONS: u64 = 0x51_00C0;
 // LBR_CTL values.
 const USER_BRANCHES: u64 = 0x7F_0005;
@@ -23,6 +24,7 @@ struct Guest {
     nmi_blocked: bool,
     instructions: u64,
     pmu_accesses: u64,
+    lbr_reads: u64,
 }
 
 impl Guest {
@@ -41,6 +43,7 @@ impl Guest {
             nmi_blocked: false,
             instructions: 0,
             pmu_accesses: 0,
+            lbr_reads: 0,
         }
     }
 
@@ -73,6 +76,7 @@ impl Guest {
             has_stops: false,
             instructions,
             pmu_accesses,
+            lbr_reads: self.lbr_reads,
         };
         call(&mut self.policy, view)
     }
@@ -138,22 +142,49 @@ fn the_pmu_state_picks_the_executor() {
 fn a_stretch_ends_at_the_overflow_but_is_never_too_short() {
     let guest = Guest::new(Mode::Sampled);
     assert_eq!(guest.policy.native_ticks(&guest.pmu, Ring::User), None);
-    let guest = Guest::using(Mode::Sampled, USER_CYCLES, PERIOD, 0);
-    assert_eq!(guest.policy.native_ticks(&guest.pmu, Ring::User), Some(PERIOD));
-    let guest = Guest::using(Mode::Sampled, USER_CYCLES, 5, 0);
+    let guest = Guest::using(Mode::Sampled, ALL_CYCLES, PERIOD, 0);
+    assert_eq!(guest.policy.native_ticks(&guest.pmu, Ring::User), Some(PERIOD - 1));
+    let mut guest = Guest::using(Mode::Sampled, USER_CYCLES, 5, 0);
+    guest.run(0);
     assert_eq!(guest.policy.native_ticks(&guest.pmu, Ring::User), Some(SHORTEST));
+    guest.ring = Ring::Kernel;
+    guest.run(0);
     assert_eq!(guest.policy.native_ticks(&guest.pmu, Ring::Kernel), Some(8 * SHORTEST));
 }
 
 #[test]
-fn a_stretch_counts_in_the_ring_at_its_end() {
+fn code_that_exits_from_ring_0_keeps_its_share_of_ring_3() {
+    // Each piece runs in ring 3, and then for a tenth as long in ring 0, where it exits.
+    const PIECE: u64 = SECOND / 9001;
+    let mut guest = Guest::using(Mode::Sampled, USER_CYCLES, 1 << 40, 0);
+    let (before, pieces) = (guest.counter(), 20_000);
+    for _ in 0..pieces {
+        let mut at = 0;
+        while at < PIECE + PIECE / 10 {
+            let limit = guest.policy.native_ticks(&guest.pmu, guest.ring).unwrap();
+            let ticks = limit.min(PIECE + PIECE / 10 - at);
+            at += ticks;
+            guest.ring = if at < PIECE { Ring::User } else { Ring::Kernel };
+            assert!(!guest.run_natively(ticks));
+        }
+    }
+    let share = (guest.counter() - before) as f64 / (pieces * PIECE) as f64;
+    assert!((0.95..1.05).contains(&share), "{share}");
+}
+
+#[test]
+fn a_guest_that_reads_its_lbrs_outside_a_pmi_has_them_kept_whole() {
     let mut guest = Guest::sampling();
-    let before = guest.counter();
-    assert!(!guest.run_natively(1000));
-    guest.ring = Ring::Kernel;
-    assert!(!guest.run_natively(2 * PERIOD));
-    assert_eq!(guest.counter(), before + 1000);
-    assert!(!guest.policy.is_bursting());
+    guest.lbr_reads += 1;
+    assert_eq!(guest.run(1), Next::Recorded);
+
+    // A task switch reads a call stack, and the boot reads what was never on.
+    for lbr_ctl in [USER_CALL_STACK, 0] {
+        let mut guest = Guest::using(Mode::Sampled, USER_CYCLES, PERIOD, lbr_ctl);
+        guest.lbr_reads += 1;
+        guest.write(msr::IA32_LBR_CTL, USER_BRANCHES);
+        assert_eq!(guest.run(SHORT_WHILE), Next::Native);
+    }
 }
 
 #[test]

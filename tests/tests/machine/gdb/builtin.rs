@@ -62,6 +62,12 @@ fn on_kvm() {
 }
 
 #[test]
+fn in_a_host_process() {
+    need!(perfvisor_tests::stubs());
+    debug_a_workload(&["--accel", "process"]);
+}
+
+#[test]
 fn on_the_stand_in() {
     debug_a_workload(&["--accel", "stand-in"]);
 }

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use engine::{CpuState, DescriptorTable, FpuState, Segment};
 use serde::{Deserialize, Serialize};
-use snapshot::Bytes;
+use snapshot::{Bytes, State};
 
 /// The bytes of the FPU's image that hold no register: those left to software, and the header.
 const NO_REGISTERS: std::ops::Range<usize> = 416..FpuState::YMM_HIGH;
@@ -82,6 +82,7 @@ macro_rules! core_state {
                     gdtr: self.gdtr.restore(),
                     idtr: self.idtr.restore(),
                     fpu: restore_fpu(&self.fpu)?,
+                    avx512: Default::default(),
                 })
             }
         }
@@ -114,6 +115,31 @@ core_state! {
     interrupt_shadow: bool,
     nmi_blocked: bool,
     halted: bool,
+}
+
+/// A section of its own, for a vCPU that has these registers.
+#[derive(Serialize, Deserialize)]
+pub struct SavedAvx512 {
+    /// The opmask registers, the upper halves of ZMM0 to ZMM15, and ZMM16 to ZMM31.
+    registers: Bytes,
+}
+
+impl State for SavedAvx512 {
+    const KIND: &'static str = "avx512";
+    const VERSION: u32 = 1;
+}
+
+impl SavedAvx512 {
+    pub fn of(state: &CpuState) -> Self {
+        Self { registers: Bytes::from(state.avx512.0) }
+    }
+
+    pub fn restore_into(self, state: &mut CpuState) -> Result<()> {
+        let length = self.registers.len();
+        ensure!(length == state.avx512.0.len(), "the AVX-512 registers have {length} bytes");
+        state.avx512.0.copy_from_slice(&self.registers);
+        Ok(())
+    }
 }
 
 fn restore_fpu(bytes: &[u8]) -> Result<FpuState> {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use snapshot::{Section, Sections, State};
 use vpmu::Vpmu;
 
-use self::core::CoreState;
+use self::core::{CoreState, SavedAvx512};
 use super::{Msrs, Vcpu};
 
 #[derive(Serialize, Deserialize)]
@@ -57,7 +57,10 @@ impl Restored {
         mut msrs: Msrs,
     ) -> Result<Self> {
         let saved: SavedVcpu = sections.decode()?;
-        let state = saved.core.restore()?;
+        let mut state = saved.core.restore()?;
+        if has_avx512(cpuid) {
+            sections.decode::<SavedAvx512>()?.restore_into(&mut state)?;
+        }
         check(&state, cpuid)?;
         for (msr, value) in saved.msrs {
             msrs.write(msr, value).map_err(|_| refused_msr(msr, value))?;
@@ -77,7 +80,7 @@ impl Restored {
 
 impl Vcpu {
     /// The sections of a parked vCPU: its registers, then its PMU.
-    pub fn save(&mut self) -> Result<[Section; 2]> {
+    pub fn save(&mut self) -> Result<Vec<Section>> {
         // Better no snapshot than one that would be refused.
         check(&self.cpu.state, &self.cpuid).with_context(|| format!("in vCPU {}", self.index()))?;
         let (msrs, tsc_adjust) = self.platform.registers();
@@ -90,7 +93,12 @@ impl Vcpu {
             tsc_adjust: *tsc_adjust,
             msrs: msrs.writable().collect(),
         };
-        Ok([Section::new(&state), Section::new(&pmu::save(&mut self.cpu.pmu))])
+        let mut sections = vec![Section::new(&state)];
+        sections.extend(
+            has_avx512(&self.cpuid).then(|| Section::new(&SavedAvx512::of(&self.cpu.state))),
+        );
+        sections.push(Section::new(&pmu::save(&mut self.cpu.pmu)));
+        Ok(sections)
     }
 
     /// Puts a new vCPU in a saved state. RAM, its APIC and the clock have been restored.
@@ -111,6 +119,10 @@ impl Vcpu {
             self.plant_trap();
         }
     }
+}
+
+fn has_avx512(cpuid: &CpuidTable) -> bool {
+    cpuid.supported_xcr0() & xsave::AVX512 != 0
 }
 
 fn check(state: &CpuState, cpuid: &CpuidTable) -> Result<()> {

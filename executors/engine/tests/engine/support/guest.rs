@@ -69,7 +69,7 @@ pub struct Board {
 
 impl Platform for Board {
     fn poll(&mut self) -> Pending {
-        Pending { stop: false, nmi: self.nmi, interrupt: self.interrupt.is_some() }
+        Pending { stop: false, timer_in: None, nmi: self.nmi, interrupt: self.interrupt.is_some() }
     }
 
     fn take_interrupt(&mut self) -> Option<u8> {

@@ -1,18 +1,20 @@
-//! Chooses how a machine's instructions are executed, and makes each vCPU's executors.
+//! The ways of executing a machine's instructions, and how each makes a vCPU's executors.
 
-use std::sync::Arc;
+mod choice;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result};
 use cpuid::{CpuidTable, Features};
-use devices::GuestRam;
 use engine::Cpu;
 use executor::NativePlatform;
-use handover::{EngineAlone, Handover, Mode, Runner, Settings};
+use handover::{EngineAlone, Handover, Mode, Runner, Settings, UserHandover};
 use kvm::{HostKvm, Kicker, KvmVcpu, Vm};
+use process::{HostProcess, ProcessVcpu, Zygote};
 use sandbox::Role;
+use sync::lock;
 
-use crate::boot::Guest;
-use crate::spec::{Accel, MachineSpec};
+pub use self::choice::{Choice, select};
 use crate::vcpu::{MakeRunner, VcpuPlatform};
 
 /// A way of executing a whole machine.
@@ -24,69 +26,14 @@ pub enum Accelerator {
         vm: Arc<Vm>,
         mode: Mode,
     },
+    Process {
+        host: HostProcess,
+        /// One for each vCPU that has yet to start.
+        zygotes: Mutex<Vec<Zygote>>,
+        mode: Mode,
+    },
     #[cfg(feature = "testing")]
     StandIn(Mode),
-}
-
-/// Picks the accelerator for this machine and guest. Under `auto`, it also says which and why.
-///
-/// `suits` says why a KVM cannot run this guest, if it cannot.
-pub fn select(
-    spec: &MachineSpec,
-    guest: Guest,
-    suits: &dyn Fn(&HostKvm) -> Result<()>,
-    ram: &GuestRam,
-) -> Result<(Accelerator, Option<String>)> {
-    let mode = spec.vpmu.mode;
-    if let Err(reason) = engine::Translation::check_host() {
-        log::info!("the engine only interprets, which is slow: {reason}");
-    }
-    let kvm = |host: HostKvm| -> Result<_> {
-        suits(&host)?;
-        Ok(Accelerator::Kvm { vm: Arc::new(Vm::new(&host.kvm, ram.clone())?), host, mode })
-    };
-    ensure!(
-        spec.threads.is_none() || matches!(spec.accel, Accel::Auto | Accel::Soft),
-        "--threads is for the engine, since KVM needs a thread for each vCPU; use --accel soft"
-    );
-    if let Some(option) = spec.unstageable_under_kvm().filter(|_| spec.accel != Accel::Soft) {
-        let choice = format!("using --accel soft: KVM cannot stage {option}");
-        if spec.accel == Accel::Auto {
-            return Ok((Accelerator::Soft, Some(choice)));
-        }
-        log::warn!("{choice}");
-        return Ok((Accelerator::Soft, None));
-    }
-    Ok(match spec.accel {
-        Accel::Soft => (Accelerator::Soft, None),
-        #[cfg(feature = "testing")]
-        Accel::StandIn => (Accelerator::StandIn(mode), None),
-        Accel::Kvm => {
-            let refusal = |error| anyhow!("--accel kvm cannot work: {error:#}; use --accel soft");
-            let host = HostKvm::open().map_err(refusal)?;
-            if let Some(weakness) = host.weakness() {
-                if guest == Guest::Linux {
-                    bail!(
-                        "Linux will not work well under --accel kvm: {weakness}; use --accel soft"
-                    );
-                }
-                log::info!("{weakness}");
-            }
-            (kvm(host).map_err(refusal)?, None)
-        }
-        Accel::Auto => match suitable_host(spec).and_then(kvm) {
-            Ok(kvm) => {
-                (kvm, Some("using --accel kvm: this host's KVM has hardware support".into()))
-            }
-            Err(reason) => (Accelerator::Soft, Some(format!("using --accel soft: {reason:#}"))),
-        },
-    })
-}
-
-fn suitable_host(spec: &MachineSpec) -> Result<HostKvm> {
-    ensure!(spec.threads.is_none(), "--threads asks for the engine");
-    let host = HostKvm::open()?;
-    host.weakness().map_or(Ok(host), |weakness| Err(anyhow!(weakness)))
 }
 
 impl Accelerator {
@@ -106,8 +53,13 @@ impl Accelerator {
         }
     }
 
-    /// Whether the guest writes RAM without the engine's seeing it.
+    /// Whether guest code runs on the host's processor, where nothing is recorded.
     pub fn runs_natively(&self) -> bool {
+        matches!(self, Self::Kvm { .. } | Self::Process { .. })
+    }
+
+    /// Whether the guest's kernel does too, and writes RAM without the engine's seeing it.
+    pub fn is_kvm(&self) -> bool {
         matches!(self, Self::Kvm { .. })
     }
 
@@ -118,7 +70,11 @@ impl Accelerator {
 
     /// The role of a vCPU's thread.
     pub fn role(&self) -> Role {
-        if self.runs_natively() { Role::KvmVcpu } else { Role::EngineVcpu }
+        match self {
+            Self::Kvm { .. } => Role::KvmVcpu,
+            Self::Process { .. } => Role::ProcessVcpu,
+            _ => Role::EngineVcpu,
+        }
     }
 
     /// What makes the executors of one vCPU.
@@ -141,6 +97,15 @@ impl Accelerator {
                 let native = handover::StandIn::new(cpu.engine.twin());
                 let settings = Settings::new(*mode, platform.clock(), round_trip);
                 Box::new(Handover::new(Box::new(native), cpu, settings, round_trip))
+            }
+            Self::Process { host, zygotes, mode } => {
+                let zygote = lock(zygotes).pop().context("a vCPU has no zygote")?;
+                let (ram, watch) = (platform.board().ram.clone(), cpu.engine.ram().watch());
+                let user = ProcessVcpu::new(*host, zygote, ram, watch, cpuid.supported_xcr0())?;
+                let kicker = user.kicker();
+                platform.doorbell().set_kick(move || kicker.kick());
+                let settings = Settings::new(*mode, platform.clock(), host.round_trip);
+                Box::new(UserHandover::new(Box::new(user), settings, host.round_trip))
             }
             Self::Kvm { host, vm, mode } => {
                 let kicker = Arc::<Kicker>::default();

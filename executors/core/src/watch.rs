@@ -8,22 +8,28 @@
 //!
 //! A vCPU may still write a newly marked page through an old TLB entry until it has read its
 //! mail. Epochs tell the marking vCPU when that window has closed; until then it compares bytes.
+//!
+//! An executor that runs on the host's MMU has no slices. It declares the frames that it holds, gets
+//! mail about those alone, and is kicked for it.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
 use std::sync::{Arc, Mutex};
 
 use sync::lock;
+use zerocopy::FromZeros;
 
-use super::{PAGE_MASK, PAGE_SHIFT};
+use crate::paging::{PAGE_MASK, PAGE_SHIFT};
 
-pub(crate) const LINE_SIZE: usize = 64;
+/// The unit in which code is watched.
+pub const LINE_SIZE: usize = 64;
 
 /// A vCPU that sleeps through more notices than this starts afresh when it wakes.
 const INBOX_LIMIT: usize = 16 * 1024;
 
+/// A watcher's mail.
 #[derive(Clone, Copy)]
-pub(crate) enum Notice {
+pub enum Notice {
     /// This page frame now holds code: stop writing it through the TLB.
     Marked(u64),
     /// Code in this page frame was overwritten.
@@ -32,8 +38,18 @@ pub(crate) enum Notice {
     Overflow,
 }
 
-/// One vCPU's end of the watch.
-pub(crate) struct Watcher {
+/// What the watch knows of an executor that does not poll.
+pub trait Holder: Send + Sync {
+    /// Whether it may have `frame` mapped, or know it as code. It must say so before it does.
+    fn holds(&self, frame: u64) -> bool;
+
+    /// Has it read its mail soon.
+    fn kick(&self);
+}
+
+/// One executor's end of the watch.
+pub struct Watcher {
+    holder: Option<Arc<dyn Holder>>,
     inbox: Mutex<Vec<Notice>>,
     has_mail: AtomicBool,
     /// The last epoch whose notices this vCPU has obeyed; `u64::MAX` while it is not running.
@@ -46,22 +62,33 @@ impl Watcher {
         self.obeyed.store(0, SeqCst);
     }
 
+    /// The vCPU stops running.
     pub fn leave(&self) {
         self.obeyed.store(u64::MAX, SeqCst);
     }
 
-    fn post(&self, notice: Notice) {
+    fn post(&self, frame: u64, notice: fn(u64) -> Notice) {
+        if self.holder.as_ref().is_some_and(|holder| !holder.holds(frame)) {
+            return;
+        }
         let mut inbox = lock(&self.inbox);
         match inbox.first() {
             Some(Notice::Overflow) => {}
             _ if inbox.len() == INBOX_LIMIT => *inbox = vec![Notice::Overflow],
-            _ => inbox.push(notice),
+            _ => inbox.push(notice(frame)),
         }
         self.has_mail.store(true, SeqCst);
+        self.holder.iter().for_each(|holder| holder.kick());
+    }
+
+    fn obeyed(&self) -> u64 {
+        let is_unconcerned = self.holder.is_some() && !self.has_mail.load(SeqCst);
+        if is_unconcerned { u64::MAX } else { self.obeyed.load(SeqCst) }
     }
 }
 
-pub(crate) struct CodeWatch {
+/// The marks on a VM's RAM.
+pub struct CodeWatch {
     lines: Box<[AtomicU64]>,
     watchers: Mutex<Vec<Arc<Watcher>>>,
     watcher_count: AtomicUsize,
@@ -71,9 +98,10 @@ pub(crate) struct CodeWatch {
 }
 
 impl CodeWatch {
+    /// For the page frames below `pages`.
     pub fn new(pages: usize) -> Self {
         Self {
-            lines: (0..pages).map(|_| AtomicU64::new(0)).collect(),
+            lines: <[AtomicU64]>::new_box_zeroed_with_elems(pages).expect("there is memory"),
             watchers: Mutex::default(),
             watcher_count: AtomicUsize::new(0),
             epoch: AtomicU64::new(0),
@@ -81,12 +109,15 @@ impl CodeWatch {
         }
     }
 
+    /// One more than the highest page frame number.
     pub fn pages(&self) -> usize {
         self.lines.len()
     }
 
-    pub fn register(&self) -> Arc<Watcher> {
+    /// Adds a vCPU's engine, or with a `holder`, another of its executors.
+    pub fn register(&self, holder: Option<Arc<dyn Holder>>) -> Arc<Watcher> {
         let watcher = Arc::new(Watcher {
+            holder,
             inbox: Mutex::default(),
             has_mail: AtomicBool::new(false),
             obeyed: AtomicU64::new(u64::MAX),
@@ -94,7 +125,8 @@ impl CodeWatch {
         let mut watchers = lock(&self.watchers);
         watchers.retain(|other| Arc::strong_count(other) > 1);
         watchers.push(watcher.clone());
-        self.watcher_count.store(watchers.len(), SeqCst);
+        let engines = watchers.iter().filter(|watcher| watcher.holder.is_none());
+        self.watcher_count.store(engines.count(), SeqCst);
         watcher
     }
 
@@ -103,14 +135,17 @@ impl CodeWatch {
         self.watcher_count.load(SeqCst)
     }
 
+    /// Says that some writes will go unreported.
     pub fn expect_unseen_writes(&self) {
         self.unseen_writes.store(true, SeqCst);
     }
 
+    /// Whether that has been said.
     pub fn has_unseen_writes(&self) -> bool {
         self.unseen_writes.load(SeqCst)
     }
 
+    /// Whether any line of `frame` is marked.
     #[inline]
     pub fn holds_code(&self, frame: u64) -> bool {
         self.lines[frame as usize].load(SeqCst) != 0
@@ -121,15 +156,16 @@ impl CodeWatch {
     pub fn mark(&self, frame: u64, lines: u64) -> u64 {
         let watchers = lock(&self.watchers);
         if self.lines[frame as usize].fetch_or(lines, SeqCst) == 0 {
-            watchers.iter().for_each(|watcher| watcher.post(Notice::Marked(frame)));
+            watchers.iter().for_each(|watcher| watcher.post(frame, Notice::Marked));
             self.epoch.fetch_add(1, SeqCst);
         }
         self.epoch.load(SeqCst)
     }
 
+    /// The last epoch after which no executor can write a page that was marked in it.
     pub fn obeyed_by_all(&self) -> u64 {
         let watchers = lock(&self.watchers);
-        watchers.iter().map(|watcher| watcher.obeyed.load(SeqCst)).min().unwrap_or(u64::MAX)
+        watchers.iter().map(|watcher| watcher.obeyed()).min().unwrap_or(u64::MAX)
     }
 
     /// Reports a write that has been made, and says whether it hit code.
@@ -146,7 +182,7 @@ impl CodeWatch {
             let frame = first >> PAGE_SHIFT;
             if self.lines[frame as usize].load(SeqCst) & written != 0 {
                 let watchers = lock(&self.watchers);
-                watchers.iter().for_each(|watcher| watcher.post(Notice::Changed(frame)));
+                watchers.iter().for_each(|watcher| watcher.post(frame, Notice::Changed));
                 self.lines[frame as usize].store(0, SeqCst);
                 hit = true;
             }

@@ -1,0 +1,4 @@
+//! `--accel process`, under Linux.
+
+mod lifetime;
+mod programs;
