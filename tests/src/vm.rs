@@ -32,6 +32,9 @@ pub struct Vm {
     files: TempDir,
 }
 
+/// Where the guest's leavings are kept among those, and not with the developer's own.
+const STATE: &str = "state";
+
 impl Vm {
     /// `perfvisor` with no arguments yet, and with `/dev/null` as its input.
     pub fn new() -> Self {
@@ -39,14 +42,18 @@ impl Vm {
     }
 
     /// Like [`Vm::new`], for a caller that starts the binary its own way, as another user say.
-    pub fn with_process(process: Command) -> Self {
+    pub fn with_process(mut process: Command) -> Self {
+        let files = TempDir::with_prefix("perfvisor-vm-").expect("a temporary folder");
+        process.env("XDG_STATE_HOME", files.path().join(STATE));
+        // Cargo has pointed this at folders that may be private, and a guest would search them.
+        process.env_remove("LD_LIBRARY_PATH");
         Self {
             process,
             guest_command: Vec::new(),
             steps: Vec::new(),
             stdin: None,
             limit: DEFAULT_LIMIT,
-            files: TempDir::with_prefix("perfvisor-vm-").expect("a temporary folder"),
+            files,
         }
     }
 
@@ -61,8 +68,11 @@ impl Vm {
     }
 
     /// `perfvisor --kernel KERNEL`, with the serial console kept for [`Output::console`].
+    ///
+    /// The machine is the same on every host, unless later arguments say otherwise: the one that a
+    /// kernel with no COMMAND gets.
     pub fn linux(kernel: &Kernel) -> Self {
-        let vm = Self::new();
+        let vm = Self::new().args(["--cpus", "1", "--memory", "512M"]);
         let console = vm.files.path().join("console");
         vm.arg("--kernel").arg(kernel.image()).arg("--console").arg(console)
     }

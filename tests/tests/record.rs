@@ -140,12 +140,27 @@ fn each_failure_gets_one_clear_message() {
 }
 
 #[test]
-fn the_hosts_perf_names_the_kernel_and_its_modules() {
+fn the_hosts_perf_names_the_kernel_its_modules_and_jit_code() {
     let (kernel, _) = (need!(Kernel::find(Series::V6_1)), need!(tool("perf")));
     let scratch = Scratch::new();
     scratch.compile("jit.c", &["-pthread"]);
     let run = record(&kernel, &scratch).shell(KERNEL_AND_JIT).run();
     follow_advice(run.success(), "Report:", &scratch)
         .stdout_has("[k] do_syscall_64")
-        .stdout_has("[k] fuse_");
+        .stdout_has("[k] fuse_")
+        .stdout_has("jitted_countdown");
+    fs::remove_file(run.stdout().trim()).unwrap();
+}
+
+#[test]
+fn the_hosts_perf_names_jit_code_that_the_guests_perf_recorded() {
+    let (kernel, _) = (need!(Kernel::find(Series::V6_12)), need!(tool("perf")));
+    let scratch = Scratch::new();
+    scratch.compile("jit.c", &["-pthread"]);
+    // With another process number than in the test above, since the maps go to the host's /tmp.
+    let script = "echo 30000 > /proc/sys/kernel/ns_last_pid
+        perf record -q -e cycles:u -o perf.data ./jit 100000000";
+    let run = Vm::linux(&kernel).args(["--vpmu", "lbr"]).dir(scratch.path()).shell(script).run();
+    follow_advice(run.success(), "to name JIT code:", &scratch).stdout_has("jitted_countdown");
+    fs::remove_file(run.stdout().trim()).unwrap();
 }

@@ -8,9 +8,17 @@ use cpuid::Override;
 
 use crate::fleet::FleetOptions;
 use crate::gdb::GdbOptions;
+use crate::host::resources;
 use crate::peripherals::PeripheralOptions;
 use crate::profilers::options::{self, DeviceConfig};
 use crate::spec::{Accel, CpuidChanges, MachineSpec, MemorySize, PmuConfig, parse_cpus};
+
+const DEFAULT_MEMORY: u64 = 512 << 20;
+/// Linux takes longer to boot with each vCPU and each gibibyte, used or not.
+const MAX_FOLLOWED_CPUS: u32 = 4;
+/// With more, some RAM lies above 4 GiB, and Linux also clears 64 MiB of bounce buffers.
+const MAX_FOLLOWED_MEMORY: u64 = 3 << 30;
+const MIN_FOLLOWED_MEMORY: u64 = 256 << 20;
 
 /// A machine and all that attaches to it, apart from what it boots.
 #[derive(Clone, Debug, Args)]
@@ -27,19 +35,19 @@ pub struct MachineConfig {
     #[arg(long, value_enum, default_value_t = Accel::Auto)]
     pub accel: Accel,
 
-    /// The number of vCPUs
-    #[arg(long, value_name = "N", default_value_t = 1)]
+    /// The number of vCPUs [default: 1, or for a COMMAND the host's, up to 4]
+    #[arg(long, value_name = "N")]
     #[arg(value_parser = parse_cpus, allow_negative_numbers = true)]
-    pub cpus: u32,
+    cpus: Option<u32>,
 
     /// Run the vCPUs in the engine, on this many host threads [default: one each]
     #[arg(long, value_name = "M")]
     #[arg(value_parser = parse_cpus, allow_negative_numbers = true)]
     pub threads: Option<u32>,
 
-    /// The guest's RAM, such as 512M or 4G
-    #[arg(long, value_name = "SIZE", default_value = "512M", allow_hyphen_values = true)]
-    pub memory: MemorySize,
+    /// The guest's RAM, such as 512M or 4G [default: 512M, or for a COMMAND 3/4 of the host's, up to 3G]
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    memory: Option<MemorySize>,
 
     #[command(flatten)]
     pub peripherals: PeripheralOptions,
@@ -68,21 +76,37 @@ pub struct MachineConfig {
 }
 
 impl MachineConfig {
+    /// Gives the guest what a program would have had on the host, unless the options say otherwise.
+    pub fn sized_to_host(mut self) -> Self {
+        self.cpus.get_or_insert_with(|| resources::cpus().min(MAX_FOLLOWED_CPUS));
+        self.memory.get_or_insert_with(|| memory_within(resources::memory()));
+        self
+    }
+
+    pub fn names_cpus(&self) -> bool {
+        self.cpus.is_some()
+    }
+
     /// The machine that these options describe.
     pub fn spec(&self) -> MachineSpec {
         MachineSpec {
             vpmu: self.vpmu,
             cpuid: self.cpuid.changes(),
             accel: self.accel,
-            cpus: self.cpus,
+            cpus: self.cpus.unwrap_or(1),
             threads: self.threads,
-            memory: self.memory,
+            memory: self.memory.unwrap_or(MemorySize::covering(DEFAULT_MEMORY)),
             disks: self.peripherals.disks.clone(),
             nets: self.peripherals.nets.clone(),
             has_entropy: self.peripherals.has_entropy(),
             profilers: self.devices.iter().map(DeviceConfig::spec).collect(),
         }
     }
+}
+
+/// A guest's cache fills all of its RAM in time, so some of `available` is left for Perfvisor itself.
+fn memory_within(available: u64) -> MemorySize {
+    MemorySize::covering((available / 4 * 3).clamp(MIN_FOLLOWED_MEMORY, MAX_FOLLOWED_MEMORY))
 }
 
 /// Changes to the guest's CPUID table.
@@ -148,6 +172,13 @@ pub fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn memory_follows_the_host_between_its_bounds() {
+        for (available, expected) in [(64 << 20, "256M"), (2 << 30, "1536M"), (1 << 40, "3G")] {
+            assert_eq!(Ok(memory_within(available)), expected.parse());
+        }
+    }
 
     #[test]
     fn a_timeout_is_positive_and_finite() {

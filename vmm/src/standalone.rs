@@ -42,7 +42,8 @@ fn boot(config: &MachineConfig, options: &GuestOptions) -> Result<Instance> {
         Some(path) => Kernel::read(path)?,
         None => Kernel::embedded("built-in", guest_images::BUILTIN)?,
     };
-    let initrd = options.initrd.as_deref().map(|path| Payload::read_initrd(path, config.memory));
+    let initrd =
+        options.initrd.as_deref().map(|path| Payload::read_initrd(path, config.spec().memory));
     let cmdline = options.cmdline.clone().unwrap_or_default();
     Instance::boot(config, Boot { kernel, initrd: initrd.transpose()?, cmdline }, None)
 }

@@ -51,6 +51,8 @@ enum Task {
     Stress,
     /// Set up, then send a gigabyte each way through --publish and --forward
     Bulk,
+    /// Set up, then run a host and a guest writer in one share twenty times, and everyday tools in a guest
+    Sharing,
     /// Install cargo-fuzz, then run one fuzz target, or each in turn
     Fuzz {
         /// The name of a file in tests/fuzz/targets
@@ -124,6 +126,7 @@ fn perform(task: Task) -> Result<()> {
             .into_iter()
             .try_for_each(|file| run_ignored(prepare(Profile::Release)?, file, "")),
         Task::Bulk => run_ignored(prepare(Profile::Dev)?, "live", ""),
+        Task::Sharing => run_ignored(prepare(Profile::Release)?, "command", ""),
         Task::Fuzz { target, seconds } => fuzz::fuzz(target, seconds),
         Task::Deb => {
             deb::set_up()?;

@@ -184,7 +184,7 @@ fn file_system() -> (Driver, tempfile::TempDir) {
     let root = tempfile::tempdir().unwrap();
     let exports = fs::Exports::new(root.path(), &[]).unwrap();
     let limits = fs::Limits { descriptors: 16, nodes: 100 };
-    (Driver::new(fs::FileSystem::new("tag", exports, limits)), root)
+    (Driver::new(fs::FileSystem::new("tag", exports, limits).unwrap()), root)
 }
 
 /// FUSE_GETATTR of the root.

@@ -23,7 +23,7 @@ const NOT_FOUND: u8 = 127;
 pub fn ask_for_job(link: &Link, reader: &mut impl Read) -> Result<Job> {
     link.send(Message::Ready).context("cannot reach the host")?;
     match link.receive(reader).context("cannot hear the host")? {
-        Message::Start(job) => Ok(job),
+        Message::Start(job) => Ok(*job),
         _ => Err(Failure::new("the host sent no command")),
     }
 }
@@ -90,6 +90,7 @@ fn prepare(job: &Job, streams: &Streams) -> Result<Command> {
         .stdout(copy(&streams.output)?)
         .stderr(copy(streams.error.as_ref().unwrap_or(&streams.output))?);
     system::give_own_session(&mut command, job.terminal.is_some());
+    system::give_limits(&mut command, job.limits.clone());
     Ok(command)
 }
 

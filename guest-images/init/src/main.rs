@@ -8,6 +8,7 @@ mod command;
 mod devices;
 mod error;
 mod exec;
+mod interrupts;
 mod ports;
 mod recorder;
 mod root;
@@ -49,6 +50,7 @@ fn serve() -> Result<()> {
 
     let job = command::ask_for_job(&link, &mut reader)?;
     let outcome = root::enter(&job).and_then(|host_devices| {
+        interrupts::start(&host_devices)?;
         system::configure(&job)?;
         session::run(job, host_devices, &link, reader)
     });

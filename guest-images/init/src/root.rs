@@ -8,6 +8,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use link::{FILE_SYSTEM_TAG, Job, Mount, TOOL_FOLDER, TOOL_PATH};
+use rustix::fs::{Mode, OFlags};
 use rustix::mount::{MountFlags, mount_bind, mount_move, mount_remount};
 
 use crate::error::{Context, Result};
@@ -17,9 +18,8 @@ const HOST: &str = "/host";
 /// Where the new root is put together.
 const NEW_ROOT: &str = "/guest";
 
-const OWN_MOUNTS: [(&str, &str, &CStr); 5] = [
+const OWN_MOUNTS: [(&str, &str, &CStr); 4] = [
     ("proc", "/proc", c""),
-    ("tmpfs", "/tmp", c"mode=1777"),
     ("tmpfs", "/run", c"mode=755"),
     ("tmpfs", "/dev/shm", c"mode=1777"),
     ("devpts", "/dev/pts", c"ptmxmode=666"),
@@ -80,7 +80,13 @@ pub fn enter(job: &Job) -> Result<File> {
     for (name, target) in DEVICE_LINKS {
         symlink(target, name).context(format_args!("cannot make {name}"))?;
     }
-    job.folders.iter().try_for_each(|folder| make_folder(folder))?;
+    // Few commands need any of these.
+    for folder in &job.folders {
+        let _ = make_folder(folder);
+    }
+    for folder in &job.host_mounts {
+        let _ = rustix::fs::open(folder, OFlags::PATH | OFlags::DIRECTORY, Mode::empty());
+    }
     rustix::process::chdir(&job.directory)
         .context(format_args!("cannot enter {}", job.directory.display()))?;
     Ok(host_devices)

@@ -2,19 +2,21 @@
 
 #![allow(unsafe_code)]
 
-use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixDatagram;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::{fs, io};
 
-use link::Job;
+use link::{Job, ResourceLimit};
 use rustix::fs::Mode;
 use rustix::time::{ClockId, Timespec};
 
 use crate::error::{Context, Result};
 
 const HOST_NAME: &[u8] = b"perfvisor";
+/// The most descriptors that Linux allows a process, unless it is told otherwise.
+const NR_OPEN: u64 = 1 << 20;
 
 pub fn configure(job: &Job) -> Result<()> {
     rustix::process::umask(Mode::from_raw_mode(job.umask));
@@ -23,6 +25,10 @@ pub fn configure(job: &Job) -> Result<()> {
     rustix::system::sethostname(HOST_NAME).context("cannot set the guest's name")?;
     // A kernel with no networking can still run most commands.
     let _ = raise_loopback();
+    // And so can one that was built for fewer CPUs.
+    for cpu in 1..=job.late_cpus {
+        let _ = fs::write(format!("/sys/devices/system/cpu/cpu{cpu}/online"), "1");
+    }
     Ok(())
 }
 
@@ -51,6 +57,23 @@ pub fn give_own_session(command: &mut Command, is_terminal: bool) {
         Ok(())
     };
     // SAFETY: the hook makes two system calls and nothing else, which is sound after a fork.
+    unsafe { command.pre_exec(hook) };
+}
+
+/// Has the command start under these limits, which are not for the init.
+pub fn give_limits(command: &mut Command, limits: Vec<ResourceLimit>) {
+    let hook = move || {
+        for &ResourceLimit { resource, soft, hard } in &limits {
+            let most = if resource == libc::RLIMIT_NOFILE { NR_OPEN } else { u64::MAX };
+            let limit = libc::rlimit { rlim_cur: soft.min(most), rlim_max: hard.min(most) };
+            // SAFETY: the call reads one `rlimit`, which outlives it.
+            if unsafe { libc::setrlimit(resource, &raw const limit) } != 0 {
+                return Err(io::Error::last_os_error());
+            }
+        }
+        Ok(())
+    };
+    // SAFETY: the hook makes system calls and nothing else, which is sound after a fork.
     unsafe { command.pre_exec(hook) };
 }
 

@@ -17,7 +17,8 @@ pub use blocking::Blocking;
 pub use connection::{Connection, MAX_CONNECTIONS};
 pub use link::Link;
 pub use message::{
-    Carrier, Job, KernelLayout, LoadedModule, Message, Mount, Stream, Target, WindowSize,
+    Carrier, Job, KernelLayout, LoadedModule, Message, Mount, ResourceLimit, Stream, Target,
+    WindowSize,
 };
 
 /// The virtio-fs tag of the host's files.

@@ -85,6 +85,17 @@ pub struct Mount {
     pub is_writable: bool,
 }
 
+/// A limit as `setrlimit` takes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ResourceLimit {
+    /// One of the `RLIMIT_` constants.
+    pub resource: u32,
+    /// The limit in force.
+    pub soft: u64,
+    /// The most that it may be raised to.
+    pub hard: u64,
+}
+
 /// A command, and the surroundings that it runs in.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Job {
@@ -96,8 +107,14 @@ pub struct Job {
     pub directory: PathBuf,
     /// The file mode creation mask.
     pub umask: u32,
-    /// The root, then the shares, each after those that hold it.
+    /// How many CPUs after the first the kernel has left for the init to start.
+    pub late_cpus: u32,
+    /// The resource limits.
+    pub limits: Vec<ResourceLimit>,
+    /// The root, then the shares and overlays, each after those that hold it.
     pub mounts: Vec<Mount>,
+    /// Mount points of the host. Linux gives one a device number of its own once it has been entered.
+    pub host_mounts: Vec<PathBuf>,
     /// Folders to make among the guest's own, because the environment names them.
     pub folders: Vec<PathBuf>,
     /// What carries the input.
@@ -124,7 +141,7 @@ pub enum Message {
     /// To the host: the init is listening.
     Ready,
     /// To the guest: run this.
-    Start(Job),
+    Start(Box<Job>),
     /// To the guest: send this signal to the command's process group.
     Signal(u8),
     /// To the guest: the terminal has changed its size.
@@ -160,12 +177,16 @@ pub(crate) enum Frame {
 
 wire_struct!(WindowSize { rows, columns });
 wire_struct!(Mount { path, is_writable });
+wire_struct!(ResourceLimit { resource, soft, hard });
 wire_struct!(Job {
     arguments,
     environment,
     directory,
     umask,
+    late_cpus,
+    limits,
     mounts,
+    host_mounts,
     folders,
     input,
     input_offset,
@@ -249,7 +270,7 @@ impl Wire for Frame {
         }
         match self {
             Self::Message(Message::Ready) => out.push(READY),
-            Self::Message(Message::Start(job)) => tagged(out, START, job),
+            Self::Message(Message::Start(job)) => tagged(out, START, &**job),
             Self::Message(Message::Signal(signal)) => tagged(out, SIGNAL, signal),
             Self::Message(Message::Resize(size)) => tagged(out, RESIZE, size),
             Self::Message(Message::Connect(number, target)) => {
@@ -275,7 +296,7 @@ impl Wire for Frame {
     fn take(input: &mut &[u8]) -> io::Result<Self> {
         Ok(match u8::take(input)? {
             READY => Self::Message(Message::Ready),
-            START => Self::Message(Message::Start(Wire::take(input)?)),
+            START => Self::Message(Message::Start(Box::new(Wire::take(input)?))),
             SIGNAL => Self::Message(Message::Signal(Wire::take(input)?)),
             RESIZE => Self::Message(Message::Resize(Wire::take(input)?)),
             CONNECT => Self::Message(Message::Connect(Wire::take(input)?, Wire::take(input)?)),

@@ -63,7 +63,10 @@ fn a_job_arrives_as_it_was_sent() {
         directory: "/a b".into(),
         umask: 0o27,
         mounts: vec![Mount { path: "/".into(), is_writable: true }],
-        folders: vec!["/run/home".into()],
+        late_cpus: 3,
+        limits: vec![ResourceLimit { resource: 7, soft: 1024, hard: u64::MAX }],
+        host_mounts: vec!["/boot".into()],
+        folders: vec!["/tmp/home".into()],
         input: Carrier::File,
         input_offset: 1 << 40,
         output: Carrier::Socket,
@@ -73,8 +76,8 @@ fn a_job_arrives_as_it_was_sent() {
         perf_event: Some(vec![1, 2, 3]),
         forwarded_ports: vec![80, 65_535],
     };
-    host.link.send(Message::Start(job.clone())).unwrap();
-    assert_eq!(guest.next().unwrap(), Message::Start(job));
+    host.link.send(Message::Start(job.clone().into())).unwrap();
+    assert_eq!(guest.next().unwrap(), Message::Start(job.into()));
 }
 
 #[test]

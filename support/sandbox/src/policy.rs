@@ -227,6 +227,7 @@ fn file_status() -> Vec<Rule> {
 
 /// The server itself decides which files a guest may touch; a filter cannot see paths.
 fn file_server() -> Vec<Rule> {
+    const F_SETSIG: i32 = 10;
     let nodes = [libc::S_IFREG, libc::S_IFIFO, libc::S_IFSOCK]
         .map(|kind| Rule::new(mknodat).with_bits(2, libc::S_IFMT as i32, kind as i32));
     [
@@ -235,6 +236,10 @@ fn file_server() -> Vec<Rule> {
         any(&[pread64, pwrite64, pwritev2, lseek, ftruncate, fallocate, fsync, fdatasync]),
         any(&[mkdirat, symlinkat, linkat, unlinkat, renameat, renameat2, fchmodat, utimensat]),
         nodes.into(),
+        any(&[getxattr, listxattr, setxattr, removexattr, copy_file_range, sendfile]),
+        any(&[faccessat, faccessat2, flock, timerfd_settime]),
+        one_of(fcntl, 1, &[libc::F_OFD_GETLK, libc::F_OFD_SETLK, libc::F_SETLEASE]),
+        vec![Rule::new(fcntl).with(1, F_SETSIG).with(2, libc::SIGURG)],
     ]
     .concat()
 }

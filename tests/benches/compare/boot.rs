@@ -16,7 +16,7 @@ pub fn run(bench: &mut Bench) -> Result<(), Missing> {
 
     let ours = || {
         let vm = Vm::new().args(["--accel", "soft", "--vpmu", "lbr", "--memory", qemu::MEMORY]);
-        let vm = vm.arg("--kernel").arg(kernel.image()).dir(scratch.path());
+        let vm = vm.args(["--cpus", "1", "--kernel"]).arg(kernel.image()).dir(scratch.path());
         vm.command(["true"]).run().success().elapsed()
     };
     let peer = || guest.run(1).stdout_has(MARKER).elapsed();

@@ -3,8 +3,9 @@
 use std::env;
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::Duration;
 
-use perfvisor_tests::{Kernel, Missing, Series, Vm, workspace_root};
+use perfvisor_tests::{Kernel, Missing, Scratch, Series, Vm, host, tool, workspace_root};
 
 use crate::jobs::{self, Workshop, timings};
 use crate::paired::{Bench, Spread, geometric_mean};
@@ -12,6 +13,10 @@ use crate::paired::{Bench, Spread, geometric_mean};
 /// The commit of the last release.
 const COMMIT: &str = "4af0d44";
 const MAX_RATIO: f64 = 1.03;
+/// What a coherent share, and a machine that follows the host's size, may cost.
+const MAX_DEFAULTS_RATIO: f64 = 1.25;
+const SOURCES: usize = 60;
+const HEADERS: usize = 20;
 
 /// The binary that `PERFVISOR_RELEASE_BIN` names, or else one that is built once from git's history.
 pub fn binary() -> Result<PathBuf, Missing> {
@@ -32,14 +37,63 @@ pub fn binary() -> Result<PathBuf, Missing> {
     Ok(binary)
 }
 
+/// Writes a C project in which each source file includes each of its headers, and some of the system's.
+fn write_project(scratch: &Scratch) {
+    let mut includes =
+        String::from("#include <stdio.h>\n#include <stdlib.h>\n#include <string.h>\n");
+    for number in 0..HEADERS {
+        let header =
+            format!("static inline int part{number}(int x) {{ return x * {number} + 1; }}\n");
+        scratch.write(format!("include/project/part{number}.h"), header);
+        includes += &format!("#include <project/part{number}.h>\n");
+    }
+    for number in 0..SOURCES {
+        let (name, part) =
+            (if number == 0 { "main".into() } else { format!("f{number}") }, number % HEADERS);
+        let code =
+            format!("int {name}(void) {{ return printf(\"%d\\n\", part{part}(rand())) < 0; }}\n");
+        scratch.write(format!("src/file{number}.c"), includes.clone() + &code);
+    }
+    let rules = "CFLAGS = -O1 -Iinclude -MMD\nOBJECTS = $(patsubst %.c,%.o,$(wildcard src/*.c))\n\
+                 program: $(OBJECTS)\n\t$(CC) -o $@ $^\n";
+    scratch.write("Makefile", rules);
+}
+
+/// A boot and a build in a share, as a user would run them: each binary with its own defaults.
+fn defaults(bench: &mut Bench, vm: impl Fn(bool) -> Vm) -> Result<(), Missing> {
+    tool("make")?;
+    let scratch = Scratch::new();
+    write_project(&scratch);
+    let time = |is_ours, command: &[&str]| -> Duration {
+        let clean = "rm -f program src/*.o src/*.d";
+        host(Command::new("sh").args(["-c", clean]).current_dir(scratch.path())).success();
+        let elapsed = vm(is_ours).dir(scratch.path()).command(command).run().success().elapsed();
+        assert_eq!(scratch.join("program").exists(), command[0] == "make");
+        elapsed
+    };
+    let make = format!("make of {SOURCES} C files in a share");
+    for (what, command) in [("boot to -- true", &["true"][..]), (&make, &["make", "-s"])] {
+        let title = format!("release: {what}, with no options");
+        let sides = (("this build", || time(true, command)), (COMMIT, || time(false, command)));
+        let ratio = bench.compare(&title, sides.0, sides.1);
+        bench.expect("ratio", ratio.median, ..=MAX_DEFAULTS_RATIO);
+    }
+    Ok(())
+}
+
 /// The boot and the programs in the engine, each against the release.
 pub fn run(bench: &mut Bench) -> Result<(), Missing> {
     let workshop = Workshop::new(Kernel::find(Series::V6_12)?)?;
     let release = binary()?;
-    let vm = |is_ours: bool| {
+    let plain = |is_ours: bool| {
         let vm = if is_ours { Vm::new() } else { Vm::with_process(Command::new(&release)) };
-        let vm = vm.args(["--accel", "soft", "--vpmu", "lbr", "--memory", "512M"]);
-        vm.arg("--kernel").arg(workshop.kernel.image()).dir(workshop.scratch.path())
+        vm.arg("--kernel").arg(workshop.kernel.image())
+    };
+    defaults(bench, plain)?;
+
+    let vm = |is_ours: bool| {
+        let vm = plain(is_ours).args(["--accel", "soft", "--vpmu", "lbr", "--memory", "512M"]);
+        vm.dir(workshop.scratch.path())
     };
 
     let boot =

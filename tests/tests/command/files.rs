@@ -10,7 +10,7 @@ use tempfile::TempDir;
 #[test]
 fn the_guest_writes_to_its_shares_and_nowhere_else() {
     let kernel = need!(Kernel::find(Series::V6_12));
-    // Outside /tmp, so that it is part of the host's read-only root.
+    // With /var shared read-only, this is not overlaid.
     let system = TempDir::with_prefix_in("perfvisor-test-", "/var/tmp").unwrap();
     fs::write(system.path().join("file"), "system").unwrap();
     let unshared = TempDir::with_prefix_in("perfvisor-test-", "/tmp").unwrap();
@@ -41,11 +41,15 @@ fn the_guest_writes_to_its_shares_and_nowhere_else() {
     "#;
     let run = Vm::linux(&kernel)
         .dir(scratch.join("work"))
-        .args(["--share", "sealed:ro", "--share", "../extra"])
+        .args(["--share", "sealed:ro", "--share", "../extra", "--share", "/var:ro"])
         .env("SYSTEM", system.path())
         .env("UNSHARED", unshared.path())
         .step("identity", "id -u; pwd -P; uname -r; date +%s")
-        .step("calls", "./file_calls")
+        .step("calls", "./file_calls; cd /tmp; \"$OLDPWD/file_calls\"")
+        .step(
+            "tar",
+            "tar -c --owner 7 --group 8 large | tar -xC ../extra; stat -c %u:%g ../extra/large",
+        )
         .step("write", "cp large copy; echo more >> ../extra/file; cat sealed/file escape/file")
         .step(
             "own",
@@ -54,7 +58,7 @@ fn the_guest_writes_to_its_shares_and_nowhere_else() {
         .step("hidden", r#"test ! -e "$UNSHARED"; cat /proc/1/comm; cat /sys/class/net/lo/flags"#)
         .step("attempts", &format!("ROOT= WORK=$PWD\n{attempts}"))
         // The same with no read-only mount in the way, so that only the host can refuse.
-        .step("mount", "mkdir /run/raw; mount -t virtiofs perfvisor /run/raw")
+        .step("mount", "mkdir /run/raw; mount --bind / /run/raw; mount -o remount,bind,rw /run/raw")
         .step("raw attempts", &format!("ROOT=/run/raw WORK=/run/raw$PWD\n{attempts}"))
         .step(
             "raw hidden",
@@ -71,6 +75,9 @@ fn the_guest_writes_to_its_shares_and_nowhere_else() {
     assert!((modified("work/large")..=modified("work/copy") + 1).contains(&clock), "{clock}");
 
     run.step("calls").success();
+    assert_eq!(run.step("tar").success().stdout(), "7:8\n");
+    let owner = |path| fs::metadata(scratch.join(path)).unwrap().uid();
+    assert_eq!(owner("extra/large"), owner("work/large"));
     assert_eq!(scratch.read("work/mapped"), "written through a mapping");
     assert_eq!(run.step("write").success().stdout(), "sealedsystem");
     assert!(fs::read(scratch.join("work/copy")).unwrap() == large);
@@ -94,13 +101,13 @@ fn a_write_past_the_hosts_file_size_limit_fails_in_the_guest() {
     let scratch = Scratch::new();
     fs::File::create(scratch.join("disk")).unwrap().set_len(1 << 30).unwrap();
     let mut shell = Command::new("sh");
-    shell.args(["-c", r#"ulimit -f 400000; exec "$0" "$@""#]).arg(perfvisor());
+    shell.args(["-c", r#"ulimit -S -f 400000; exec "$0" "$@""#]).arg(perfvisor());
     let write = "dd if=/dev/zero bs=1M seek=1000 count=1 conv=fsync,notrunc";
     Vm::with_process(shell)
         .dir(scratch.path())
-        .args(["--disk", "disk", "--kernel"])
+        .args(["--cpus", "1", "--disk", "disk", "--kernel"])
         .arg(kernel.image())
-        .shell(&format!("! {write} of=file && ! {write} of=/dev/vda"))
+        .shell(&format!("ulimit -f unlimited; ! {write} of=file && ! {write} of=/dev/vda"))
         .run()
         .success()
         .stderr_has("File too large")

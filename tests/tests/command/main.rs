@@ -2,6 +2,8 @@
 
 mod failures;
 mod files;
+mod sharing;
 mod streams;
 mod terminal;
 mod unprivileged;
+mod view;

@@ -8,7 +8,7 @@ use std::process::Command;
 use perfvisor_tests::{Kernel, Scratch, Series, Vm, host, need, perfvisor, tool};
 
 /// Anybody but root, for when root runs the tests.
-const SOMEBODY: u32 = 54321;
+pub const SOMEBODY: u32 = 54321;
 
 #[test]
 fn an_ordinary_user_records_a_profile_that_the_host_can_read() {

@@ -1,109 +1,90 @@
-//! Works out what the command sees in the guest: its shares and its environment.
+//! Works out what the command starts with in the guest: its mounts, environment and limits.
 
 use std::env;
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::OsString;
 use std::path::{Component, Path, PathBuf};
 
-use anyhow::{Context, Result};
-use devices::virtio::fs::{Exports, PRIVATE, Share};
-use link::{Job, Mount};
+use devices::virtio::fs::{RUN, Share};
+use link::{Job, Mount, ResourceLimit};
 use rustix::fs::Mode;
+use rustix::process::{Resource, getrlimit};
 
-/// The guest's HOME: the first of these that no share covers.
-const HOMES: [&str; 2] = ["/run/home", "/dev/shm/home"];
+use super::view::View;
+
+/// For a user who has no home folder that the guest could use.
+const SPARE_HOME: &str = "/tmp/home";
 /// What the C library searches when there is no PATH.
 const DEFAULT_PATH: &str = "/bin:/usr/bin";
 
-/// Reads `DIR`, `DIR:ro` or `DIR:rw`. The last is for a folder whose own name ends in `:ro`.
-fn parse_share(argument: &OsStr) -> Result<Share> {
-    let bytes = argument.as_bytes();
-    let (path, is_writable) = match bytes.strip_suffix(b":ro") {
-        Some(path) => (path, false),
-        None => (bytes.strip_suffix(b":rw").unwrap_or(bytes), true),
-    };
-    let path = Path::new(OsStr::from_bytes(path));
-    let path = path.canonicalize().with_context(|| {
-        format!("cannot share {path:?} (--share takes a folder, as DIR or DIR:ro)")
-    })?;
-    Ok(Share { path, is_writable })
-}
-
-/// What the file server exports, and the job, but for what depends on the terminal and the clock.
-pub fn plan(command: &[OsString], share_arguments: &[OsString]) -> Result<(Exports, Job)> {
-    let directory = env::current_dir()
-        .context("cannot find the current directory; change to one that exists")?;
-    // A container starts in /, and nobody means to hand over the whole host that way.
-    let own = Share { path: directory.clone(), is_writable: directory != Path::new("/") };
-    Exports::new(Path::new("/"), std::slice::from_ref(&own))
-        .context("cannot share the current directory; change to another one")?;
-    let mut shares = vec![own];
-    for argument in share_arguments {
-        shares.push(parse_share(argument)?);
+/// The job, but for what depends on the terminal and the clock.
+pub fn plan(command: &[OsString], view: &View) -> Job {
+    let mounts = view.exports.mounts();
+    let mut environment: Vec<_> = env::vars_os().collect();
+    let mut folders = Vec::new();
+    if !view.has_home {
+        environment.retain(|(name, _)| name != "HOME");
+        environment.push(("HOME".into(), SPARE_HOME.into()));
+        folders.push(SPARE_HOME.into());
     }
-    if !shares[0].is_writable && shares[1..].iter().all(|share| share.path != directory) {
-        log::warn!("the current directory is /, which stays read-only unless --share names it");
-    }
-    let exports = Exports::new(Path::new("/"), &shares).context("bad --share")?;
-
-    let shares = exports.shares();
-    let mut environment = env::vars_os().collect();
-    let folders = adapt_environment(&mut environment, &shares);
+    let shows = |path: &Path| view.exports.shows(path);
+    folders.extend(adapt_environment(&mut environment, &mounts, &view.blanks, shows));
     let mount = |Share { path, is_writable }| Mount { path, is_writable };
-    let job = Job {
+    Job {
         arguments: command.to_vec(),
         environment,
-        directory,
+        directory: view.directory.clone(),
         umask: current_umask(),
-        mounts: shares.into_iter().map(mount).collect(),
+        limits: current_limits(),
+        mounts: mounts.into_iter().map(mount).collect(),
+        host_mounts: view.host_mounts(),
         folders,
         ..Job::default()
-    };
-    Ok((exports, job))
-}
-
-/// What the guest has at a path.
-#[derive(PartialEq)]
-enum Backing {
-    Own,
-    Writable,
-    ReadOnly,
-}
-
-/// `shares` has the root first, and each share after those that hold it.
-fn backing(path: &Path, shares: &[Share]) -> Backing {
-    let is_own = PRIVATE.iter().chain(&["/dev/shm"]).any(|own| path.starts_with(own));
-    let candidates = if is_own { &shares[1..] } else { shares };
-    match candidates.iter().rfind(|share| path.starts_with(&share.path)) {
-        None => Backing::Own,
-        Some(share) if share.is_writable => Backing::Writable,
-        Some(_) => Backing::ReadOnly,
     }
 }
 
-/// Points HOME, and TMPDIR if need be, to where the guest can write. Returns the folders to make.
+/// Points TMPDIR to where the guest can write, if need be. Returns the folders to make in the guest.
+///
+/// `mounts` has the root first, and each folder after those that hold it.
 fn adapt_environment(
-    environment: &mut Vec<(OsString, OsString)>,
-    shares: &[Share],
+    environment: &mut [(OsString, OsString)],
+    mounts: &[Share],
+    blanks: &[PathBuf],
+    shows: impl Fn(&Path) -> bool,
 ) -> Vec<PathBuf> {
-    let home = HOMES.iter().find(|home| backing(Path::new(home), shares) == Backing::Own);
-    let home = home.expect("/dev is never shared");
-    environment.retain(|(name, _)| name != "HOME");
-    environment.push(("HOME".into(), home.into()));
-
-    let mut folders = vec![home.into()];
+    let mut folders = Vec::new();
     for (name, value) in environment {
         let path = Path::new(value);
         let is_plain = path.is_absolute() && path.components().all(|c| c != Component::ParentDir);
-        if is_plain && (name == "TMPDIR" || name == "XDG_RUNTIME_DIR") {
-            match backing(path, shares) {
-                Backing::Own => folders.push(path.to_owned()),
-                Backing::ReadOnly if name == "TMPDIR" => *value = "/tmp".into(),
-                _ => {}
+        if !is_plain || name != "TMPDIR" && name != "XDG_RUNTIME_DIR" {
+            continue;
+        }
+        let is_in_ram = [RUN, "/dev/shm"].iter().any(|own| path.starts_with(own));
+        let candidates = if is_in_ram { &mounts[1..] } else { mounts };
+        match candidates.iter().rfind(|mount| path.starts_with(&mount.path)) {
+            Some(mount) if !blanks.contains(&mount.path) => {
+                if name == "TMPDIR" && !(mount.is_writable && shows(path)) {
+                    *value = "/tmp".into();
+                }
             }
+            _ => folders.push(path.to_owned()),
         }
     }
     folders
+}
+
+/// As they are before Perfvisor raises any for its own use.
+fn current_limits() -> Vec<ResourceLimit> {
+    use Resource::*;
+    let all = [
+        Cpu, Fsize, Data, Stack, Core, Rss, Nproc, Nofile, Memlock, As, Locks, Sigpending,
+        Msgqueue, Nice, Rtprio, Rttime,
+    ];
+    let limit = |resource| {
+        let limit = getrlimit(resource);
+        let [soft, hard] = [limit.current, limit.maximum].map(|it| it.unwrap_or(u64::MAX));
+        ResourceLimit { resource: resource as u32, soft, hard }
+    };
+    all.map(limit).into()
 }
 
 /// Puts Perfvisor's own programs first on the PATH.
@@ -125,34 +106,32 @@ fn current_umask() -> u32 {
 mod tests {
     use super::*;
 
-    fn adapt(tmpdir: &str, shared: &str) -> (Vec<String>, Vec<PathBuf>) {
-        let shares = [
-            Share { path: "/".into(), is_writable: false },
-            Share { path: shared.into(), is_writable: true },
-        ];
-        let mut environment =
-            vec![("HOME".into(), "/home/me".into()), ("TMPDIR".into(), tmpdir.into())];
-        let folders = adapt_environment(&mut environment, &shares);
-        let show = |(name, value): &(OsString, OsString)| {
-            format!("{}={}", name.display(), value.display())
-        };
-        (environment.iter().map(show).collect(), folders)
+    /// Returns TMPDIR, and the folders to make.
+    fn adapt(tmpdir: &str, shared: &str) -> (OsString, Vec<PathBuf>) {
+        let mounts = [("/", false), ("/home/me", true), ("/tmp", true), (shared, true)];
+        let mounts = mounts.map(|(path, is_writable)| Share { path: path.into(), is_writable });
+        let mut environment = [("TMPDIR".into(), tmpdir.into())];
+        let shows = |path: &Path| !path.ends_with("private");
+        let folders = adapt_environment(&mut environment, &mounts, &["/tmp".into()], shows);
+        (environment[0].1.clone(), folders)
     }
 
     #[test]
     fn tmpdir_is_kept_wherever_the_guest_can_write() {
-        let (environment, folders) = adapt("/tmp/me", "/work");
-        assert_eq!(environment, ["TMPDIR=/tmp/me", "HOME=/run/home"]);
-        assert_eq!(folders, [Path::new("/run/home"), Path::new("/tmp/me")]);
-
-        assert_eq!(adapt("/work/tmp", "/work").0[0], "TMPDIR=/work/tmp");
-        assert_eq!(adapt("/var/tmp", "/work").0[0], "TMPDIR=/tmp");
+        for own in ["/tmp/me", "/run/me", "/dev/shm/me"] {
+            assert_eq!(adapt(own, "/work"), (own.into(), vec![own.into()]));
+        }
+        for writable in ["/work/tmp", "/home/me/tmp"] {
+            assert_eq!(adapt(writable, "/work"), (writable.into(), vec![]));
+        }
+        for closed in ["/scratch", "/home/me/private"] {
+            assert_eq!(adapt(closed, "/work"), ("/tmp".into(), vec![]));
+        }
     }
 
     #[test]
     fn no_folder_is_made_in_a_share() {
-        let (environment, folders) = adapt("/run/me", "/run");
-        assert_eq!(environment, ["TMPDIR=/run/me", "HOME=/dev/shm/home"]);
-        assert_eq!(folders, [Path::new("/dev/shm/home")]);
+        assert_eq!(adapt("/run/me", "/run"), ("/run/me".into(), vec![]));
+        assert_eq!(adapt("/tmp/job/me", "/tmp/job"), ("/tmp/job/me".into(), vec![]));
     }
 }

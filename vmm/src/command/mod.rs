@@ -7,13 +7,16 @@ pub mod fetch;
 mod headers;
 mod initramfs;
 mod job;
+mod kept;
 mod kernel;
 mod modules;
 mod names;
+mod notices;
 mod ports;
 mod record;
 mod session;
 mod streams;
+mod view;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -28,15 +31,20 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 pub use self::record::RecordOptions;
 
 use self::console::Transcript;
+use self::kept::Kept;
 use self::names::Names;
+use self::notices::Notices;
 use self::ports::PortOptions;
 use self::session::{Attachments, Session};
+use self::view::View;
 use crate::boot::{Boot, Format, Kernel, Payload};
 use crate::config::{GuestOptions, MachineConfig};
+use crate::diagnostics;
 use crate::ending::Ending;
 use crate::instance::Instance;
 use crate::machine::Console;
 use crate::peripherals::add_virtio;
+use crate::spec::MachineSpec;
 
 /// The kernel's tests of its own ciphers are a large part of a short boot.
 const SKIP_SELF_TESTS: &str = "cryptomgr.notests";
@@ -44,6 +52,8 @@ const SKIP_SELF_TESTS: &str = "cryptomgr.notests";
 const FEWER_FAULTS: &str = "thp_anon=64K,256K,2M:always init_on_alloc=0";
 /// The guest is one user's, so perf is open to a command that drops root. PAPI looks at this too.
 const OPEN_PERF: &str = "sysctl.kernel.perf_event_paranoid=-1";
+/// Each vCPU translates the code that it runs for itself, so a boot is quickest on one.
+const BOOT_ON_ONE_CPU: &str = "maxcpus=1";
 const MAX_SERVER_DESCRIPTORS: u64 = 65_536;
 /// What the rest of the process may need, beside those of the vCPUs, the shares and the ports.
 const RESERVED_DESCRIPTORS: u64 = 128;
@@ -69,8 +79,8 @@ pub struct CommandOptions {
     #[arg(skip)]
     pub record: Option<RecordOptions>,
 
-    /// A host program to run in the guest, which can read the host's files and write to the current
-    /// directory
+    /// A host program to run in the guest, which can read the host's public files and write to the
+    /// current directory
     #[arg(last = true, conflicts_with = "initrd")]
     command: Vec<OsString>,
 }
@@ -87,11 +97,17 @@ pub fn run(
     guest: &GuestOptions,
     options: &CommandOptions,
 ) -> Result<Ending> {
+    let given = guest.cmdline.as_deref().unwrap_or_default();
+    let starts_cpus_late = !config.names_cpus() && !given.contains("maxcpus=");
+    let config = &config.clone().sized_to_host();
     let destination = options.record.as_ref().map(|record| record.prepare(config)).transpose()?;
-    let (exports, mut job) = job::plan(&options.command, &options.share)?;
+    let kept = Kept::new()?;
+    let view = View::plan(&options.share, &kept)?;
+    let mut job = job::plan(&options.command, &view);
+    job.late_cpus = if starts_cpus_late { config.spec().cpus - 1 } else { 0 };
     job.forwarded_ports = options.ports.forwarded_ports();
     let stdio = streams::choose_carriers(&mut job)?;
-    let limits = server_limits(config, job.mounts.len() + options.ports.descriptors())?;
+    let limits = server_limits(&config.spec(), 2 * job.mounts.len() + options.ports.descriptors())?;
     let ports = options.ports.open()?;
     let kernel_path = match guest.kernel.clone().map_or_else(kernel::find_default, Ok) {
         Err(_) if options.record.is_some() => {
@@ -123,12 +139,14 @@ pub fn run(
     let quiet = guest.console.is_none().then_some("quiet");
     let repeats =
         options.record.as_ref().is_some_and(|record| record.exact).then_some("norandmaps");
+    let one_cpu = (job.late_cpus != 0).then_some(BOOT_ON_ONE_CPU);
     let cmdline = [
         Some(SKIP_SELF_TESTS),
         Some(FEWER_FAULTS),
         Some(OPEN_PERF),
         quiet,
         repeats,
+        one_cpu,
         guest.cmdline.as_deref(),
     ];
     let cmdline = cmdline.into_iter().flatten().collect::<Vec<_>>().join(" ");
@@ -139,11 +157,15 @@ pub fn run(
     let recording = destination.as_ref().map(|to| to.begin(&mut job, &instance.machine, &modules));
     let recording = recording.transpose()?;
     attachments.recorder = recording.as_ref().map(record::Recording::recorder);
-    instance.has_files_to_write = recording.is_some();
+    instance.has_files_to_write = true;
 
     let (port, socket) = Port::new().context("cannot create a socket pair")?;
     add_virtio(&mut instance.machine, port)?;
-    let mut files = FileSystem::new(link::FILE_SYSTEM_TAG, exports, limits).with_stdio(stdio);
+    let files = FileSystem::new(link::FILE_SYSTEM_TAG, view.exports, limits);
+    let files = files.context("cannot create a timer")?;
+    let mut files = files.with_stdio(stdio).with_cpus(config.spec().cpus);
+    let notices = Notices::default();
+    files.on_event(notices.listener(instance.machine.stopper()));
     if let Some(symbols) = instance.symbols() {
         files.on_open(move |file| symbols.note_opened(file));
     }
@@ -158,13 +180,22 @@ pub fn run(
     instance.machine.offer_signals(session.signal_handler());
     let ending = instance.run(Console { output, reads_stdin: false });
     session.finish();
-    recording.map(|recording| recording.finish(Names::default())).transpose()?;
+    notices.report();
+    kept.advice().into_iter().for_each(diagnostics::report);
+    let names = Names { jit_maps: kept.jit_maps(), ..Names::default() };
+    match recording {
+        Some(recording) => recording.finish(names)?,
+        None if names.jit_maps.is_some() => {
+            diagnostics::report(format_args!("to name JIT code: {}", names.report_command(None)));
+        }
+        None => {}
+    }
     Ok(transcript.explain(ending?))
 }
 
 /// Raises our limit on descriptors as far as is of use, and gives the file server most of them.
-fn server_limits(config: &MachineConfig, others: usize) -> Result<Limits> {
-    let reserved = RESERVED_DESCRIPTORS + u64::from(config.cpus) + others as u64;
+fn server_limits(machine: &MachineSpec, others: usize) -> Result<Limits> {
+    let reserved = RESERVED_DESCRIPTORS + u64::from(machine.cpus) + others as u64;
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     let allowed = maximum.unwrap_or(u64::MAX).min(MAX_SERVER_DESCRIPTORS + reserved);
     let needed = reserved + MIN_SERVER_DESCRIPTORS;
@@ -173,6 +204,6 @@ fn server_limits(config: &MachineConfig, others: usize) -> Result<Limits> {
         .context("cannot raise the limit on file descriptors")?;
     Ok(Limits {
         descriptors: (allowed - reserved) as usize,
-        nodes: (config.memory.bytes() / GUEST_BYTES_PER_NODE) as usize,
+        nodes: (machine.memory.bytes() / GUEST_BYTES_PER_NODE) as usize,
     })
 }

@@ -174,7 +174,7 @@ impl Shared {
         let is_input_linked = matches!(job.input, Carrier::Pipe | Carrier::Socket);
         let merges_errors = streams::are_output_and_errors_one_file();
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let start = Message::Start(Job { terminal, merges_errors, now, ..job });
+        let start = Message::Start(Box::new(Job { terminal, merges_errors, now, ..job }));
         self.link.send(start).context("cannot send the command to the guest")?;
 
         let mut phase = lock(&self.phase);

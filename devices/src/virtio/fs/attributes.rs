@@ -9,16 +9,12 @@ use rustix::fs::{
 use rustix::io::{Errno, Result};
 
 use super::abi::*;
-use super::exports::{Exports, Identity, ROOT_SHARE, file_type, status};
+use super::exports::{Base, Exports, Identity, ROOT_AREA, Rule, file_type, status};
 use super::nodes::NodeId;
 use super::server::Server;
 
-/// How long the guest may cache the system's files, which seldom change under it.
-const SYSTEM_CACHE_SECONDS: u64 = 60;
-/// How long it may cache a share, in which somebody may be at work on the host.
-const SHARE_CACHE_SECONDS: u64 = 1;
-
-/// The guest sees one file system, so the top bits of an inode number say which of the host's.
+/// A file can be a mount of its own, which the guest is not told. So the top bits of an inode number
+/// say which of the host's file systems it is of.
 const DEVICE_SHIFT: u32 = 48;
 const STAND_IN_DEVICE: u64 = 0xFFFF;
 
@@ -27,16 +23,43 @@ pub struct IdMap {
     uid: u32,
     gid: u32,
     devices: HashMap<u64, u64>,
+    /// The owners that the guest has given to files. The host never hears of them.
+    owners: HashMap<Identity, (u32, u32)>,
+    max_owners: usize,
 }
 
 impl IdMap {
-    pub fn new(exports: &Exports) -> Self {
-        let root = Identity::of(&exports.shares[ROOT_SHARE].status);
+    pub fn new(exports: &Exports, max_owners: usize) -> Self {
+        let root = Identity::of(&exports.areas[ROOT_AREA].status);
         Self {
             uid: rustix::process::geteuid().as_raw(),
             gid: rustix::process::getegid().as_raw(),
             devices: HashMap::from([(root.device, 0)]),
+            owners: HashMap::new(),
+            max_owners,
         }
+    }
+
+    /// Our own user's files are root's, since root in the guest stands for that user.
+    fn owner(&self, status: &Statx) -> (u32, u32) {
+        let map = |id, ours| if id == ours { 0 } else { id };
+        let given = self.owners.get(&Identity::of(status)).copied();
+        given.unwrap_or((map(status.stx_uid, self.uid), map(status.stx_gid, self.gid)))
+    }
+
+    pub fn set_owner(&mut self, status: &Statx, owner: (u32, u32)) -> Result<()> {
+        self.forget_owner(Identity::of(status));
+        if self.owner(status) != owner {
+            if self.owners.len() >= self.max_owners {
+                return Err(Errno::NOSPC);
+            }
+            self.owners.insert(Identity::of(status), owner);
+        }
+        Ok(())
+    }
+
+    pub fn forget_owner(&mut self, identity: Identity) {
+        self.owners.remove(&identity);
     }
 
     /// Tools take two files with one inode number for the same file; the dynamic loader does.
@@ -45,8 +68,8 @@ impl IdMap {
         identity.inode ^ *self.devices.entry(identity.device).or_insert(next) << DEVICE_SHIFT
     }
 
-    /// Our own user's files are root's, since root in the guest stands for that user.
-    pub fn attr(&mut self, status: &Statx) -> Attr {
+    fn attr(&mut self, status: &Statx) -> Attr {
+        let (uid, gid) = self.owner(status);
         Attr {
             ino: self.inode(Identity::of(status)),
             size: status.stx_size,
@@ -59,8 +82,8 @@ impl IdMap {
             ctimensec: status.stx_ctime.tv_nsec,
             mode: status.stx_mode.into(),
             nlink: status.stx_nlink,
-            uid: if status.stx_uid == self.uid { 0 } else { status.stx_uid },
-            gid: if status.stx_gid == self.gid { 0 } else { status.stx_gid },
+            uid,
+            gid,
             blksize: status.stx_blksize,
             // A device node of the host names nothing in the guest.
             rdev: 0,
@@ -80,24 +103,50 @@ pub fn harmless_mode(mode: u32, kind: FileType) -> Mode {
 }
 
 impl Server {
-    pub fn cache_seconds(&self, node: NodeId) -> Result<u64> {
-        let share = self.nodes.share(node)?;
-        let is_system = share == ROOT_SHARE && !self.exports.is_writable(share);
-        Ok(if is_system { SYSTEM_CACHE_SECONDS } else { SHARE_CACHE_SECONDS })
+    /// The attributes of a node whose file, or else the copy of it, has this status.
+    pub fn attr(&mut self, node: NodeId, status: &Statx) -> Result<Attr> {
+        self.check_code(node, status)?;
+        let mut attr = self.ids.attr(status);
+        let key = self.nodes.key(node)?.ok_or(Errno::STALE)?;
+        if self.current(node) != node {
+            attr.ino = self.ids.inode(key.identity);
+            if key.file_type() == FileType::Directory {
+                // Tools take this to mean that the count of subfolders is not known.
+                attr.nlink = 1;
+            }
+        } else if matches!(self.rule(node)?, Rule::Overlaid { base: Base::Blank, .. }) {
+            // It only leads to a share, which any of the guest's users may want.
+            attr.mode |= 0o555;
+        }
+        if self.nodes.memo(node)?.is_submount {
+            attr.flags = FUSE_ATTR_SUBMOUNT;
+        }
+        Ok(attr)
     }
 
-    pub fn getattr(&mut self, node: NodeId) -> Result<AttrOut> {
+    pub fn getattr(&mut self, node: NodeId, request: &GetattrIn) -> Result<AttrOut> {
         let attr = if self.nodes.key(node)?.is_some() {
-            self.ids.attr(&status(self.nodes.descriptor(node)?)?)
+            let status = status(self.descriptor(node)?)?;
+            let mut attr = self.attr(node, &status)?;
+            if request.getattr_flags & FUSE_GETATTR_FH != 0 {
+                self.before_read(node, request.fh, &status, &mut attr)?;
+            }
+            attr
         } else {
             let mode = FileType::Directory.as_raw_mode() | 0o555;
             Attr { ino: stand_in_inode(node), mode, nlink: 1, ..Attr::default() }
         };
-        Ok(AttrOut { attr_valid: self.cache_seconds(node)?, attr, ..AttrOut::default() })
+        let valid = self.attribute_lifetime(node)?;
+        let (attr_valid, attr_valid_nsec) = (valid.as_secs(), valid.subsec_nanos());
+        Ok(AttrOut { attr_valid, attr_valid_nsec, dummy: 0, attr })
     }
 
     pub fn statfs(&mut self, node: NodeId) -> Result<StatfsOut> {
         let node = if self.nodes.key(node)?.is_some() { node } else { ROOT_ID };
+        let node = match self.rule(node)? {
+            Rule::Overlaid { kept, .. } => self.nodes.top(kept),
+            _ => node,
+        };
         let host = rustix::fs::fstatvfs(self.nodes.descriptor(node)?)?;
         Ok(StatfsOut {
             blocks: host.f_blocks,
@@ -117,12 +166,16 @@ impl Server {
         let before = status(&fd)?;
         let is_set = |field| change.valid & field != 0;
 
-        // Giving a file away needs privileges that we may have, and the guest must not.
-        let shown = self.ids.attr(&before);
-        if is_set(FATTR_UID) && change.uid != shown.uid
-            || is_set(FATTR_GID) && change.gid != shown.gid
-        {
-            return Err(Errno::PERM);
+        // Giving a file away needs privileges that we may have, and the guest must not. So only
+        // the guest sees the new owner.
+        if is_set(FATTR_UID | FATTR_GID) {
+            let (uid, gid) = self.ids.owner(&before);
+            let choose = |field, new, old| if is_set(field) { new } else { old };
+            let owner = (choose(FATTR_UID, change.uid, uid), choose(FATTR_GID, change.gid, gid));
+            self.ids.set_owner(&before, owner)?;
+        }
+        if is_set(FATTR_SIZE) {
+            self.note_change(node, 0..u64::MAX);
         }
         if is_set(FATTR_MODE) {
             self.chmod(&fd, change.mode, file_type(&before))?;
@@ -150,7 +203,8 @@ impl Server {
             let (links, link) = self.exports.magic_link(&fd);
             rustix::fs::utimensat(links, link, &times, AtFlags::empty())?;
         }
-        self.getattr(node)
+        self.note_touch(node, &status(&fd)?);
+        self.getattr(node, &GetattrIn::default())
     }
 
     pub fn chmod(&self, fd: &OwnedFd, mode: u32, kind: FileType) -> Result<()> {

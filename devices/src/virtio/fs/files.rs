@@ -1,33 +1,52 @@
-//! The operations on open files and folders.
+//! The operations on open files.
 
-use std::ffi::CStr;
 use std::io::IoSlice;
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use rustix::fs::{FallocateFlags, FileType, Mode, OFlags, RawDir, SeekFrom};
+use rustix::fs::{FallocateFlags, FileType, Mode, OFlags, SeekFrom};
 use rustix::io::{Errno, ReadWriteFlags, Result};
 
 use super::abi::*;
-use super::attributes::{harmless_mode, stand_in_inode};
-use super::exports::{Identity, file_type, status};
+use super::attributes::harmless_mode;
+use super::code::{self, Code};
+use super::exports::{Rule, file_type, status};
+use super::locks::Locks;
+use super::mappings::Pages;
 use super::names::Name;
-use super::nodes::NodeId;
-use super::server::{MAX_TRANSFER, Server, put};
+use super::nodes::{Key, NodeId};
+use super::server::{MAX_TRANSFER, Server};
 
-/// A stand-in folder has nothing to open, and neither has a standard stream.
-const STAND_IN_HANDLE: u64 = 0;
-const DIRENT_ALIGNMENT: usize = 8;
-/// How far `st_mode`'s type bits lie above `d_type`'s.
-const D_TYPE_SHIFT: u32 = 12;
-const FOLDER_BUFFER_SIZE: usize = 4096;
+/// A standard stream has nothing to open.
+const STREAM_HANDLE: u64 = 0;
 
 pub struct Handle {
-    file: OwnedFd,
+    pub node: NodeId,
+    pub file: Arc<OwnedFd>,
+    pub access: OFlags,
     is_writable: bool,
+    /// Whether `read` and `write` pass the guest's cache by.
+    pub is_direct: bool,
+    /// Whether it has been used to `read` through that cache.
+    pub has_read: bool,
+    is_loadable: bool,
+    /// Whether it counts among the file's runners.
+    pub runs: bool,
     /// Keeps the node within reach after its last name has gone.
     _node: Arc<OwnedFd>,
+}
+
+/// What the handles of one node have in common.
+#[derive(Default)]
+pub struct OpenFile {
+    handles: usize,
+    pub writers: usize,
+    pub runners: usize,
+    /// Present while there are runners and no writer has come.
+    pub code: Option<Code>,
+    /// Present from a writer's first page fault until there are no writers.
+    pub pages: Option<Pages>,
+    pub locks: Locks,
 }
 
 /// The guest's open flags that count on the host. The guest's kernel sees to the others.
@@ -78,37 +97,95 @@ impl Server {
         if writes(flags) && Mode::from_raw_mode(mode).intersects(Mode::SUID | Mode::SGID) {
             self.chmod(fd, mode, FileType::RegularFile)?;
         }
-        let (links, link) = self.exports.magic_link(fd);
-        rustix::fs::openat(links, link, flags | OFlags::CLOEXEC, Mode::empty())
+        self.exports.reopen(fd, flags)
     }
 
-    fn check_room_for_handle(&self) -> Result<()> {
-        if self.handles.len() < self.limits.handles() { Ok(()) } else { Err(Errno::NFILE) }
+    /// A handle takes two descriptors, and so may the locks on a file.
+    pub fn check_room_for_handle(&self) -> Result<()> {
+        let used = self.handles.len() + self.folders.len() + self.locked_files;
+        if used < self.limits.handles() { Ok(()) } else { Err(Errno::NFILE) }
     }
 
-    fn add_handle(&mut self, node: Arc<OwnedFd>, file: OwnedFd, flags: OFlags) -> OpenOut {
-        let fh = self.next_handle;
-        self.next_handle += 1;
-        self.handles.insert(fh, Handle { file, is_writable: writes(flags), _node: node });
-        OpenOut { fh, open_flags: FOPEN_KEEP_CACHE, padding: 0 }
+    pub fn new_handle_number(&mut self) -> u64 {
+        self.last_handle += 1;
+        self.last_handle
+    }
+
+    fn add_handle(&mut self, node: NodeId, file: OwnedFd, guest_flags: u32) -> Result<OpenOut> {
+        let (flags, status) = (host_flags(guest_flags), status(&file)?);
+        let (is_writable, executes) = (writes(flags), guest_flags & FMODE_EXEC != 0);
+        let is_loadable = !is_writable && self.is_shared(node)? && code::is_loadable(&file);
+        let open_flags = self.caching(node, &status, is_writable, executes || is_loadable)?;
+        let handle = Handle {
+            node,
+            file: Arc::new(file),
+            access: flags & OFlags::ACCMODE,
+            is_writable,
+            is_direct: open_flags & FOPEN_DIRECT_IO != 0,
+            has_read: false,
+            is_loadable,
+            runs: false,
+            _node: self.descriptor(node)?,
+        };
+        let fh = self.new_handle_number();
+        self.handles.insert(fh, handle);
+        let open = self.open_files.entry(node).or_default();
+        open.handles += 1;
+        open.writers += usize::from(is_writable);
+        if is_writable {
+            open.code = None;
+        }
+        if executes && self.rule(self.current(node))? != Rule::Kept {
+            self.note_running(fh).inspect_err(|_| self.release(fh))?;
+        }
+        Ok(OpenOut { fh, open_flags, padding: 0 })
+    }
+
+    pub fn handle(&self, fh: u64) -> Result<&Handle> {
+        self.handles.get(&fh).ok_or(Errno::BADF)
+    }
+
+    pub fn open_file(&mut self, node: NodeId) -> Result<&mut OpenFile> {
+        self.open_files.get_mut(&node).ok_or(Errno::BADF)
     }
 
     fn file(&self, fh: u64) -> Result<&OwnedFd> {
-        self.handles.get(&fh).map(|handle| &handle.file).ok_or(Errno::BADF)
+        Ok(&self.handle(fh)?.file)
     }
 
     pub fn writable_file(&self, fh: u64) -> Result<&OwnedFd> {
         let handle = self.handles.get(&fh).filter(|handle| handle.is_writable);
-        handle.map(|handle| &handle.file).ok_or(Errno::BADF)
+        handle.map(|handle| &*handle.file).ok_or(Errno::BADF)
     }
 
     pub fn open(&mut self, node: NodeId, guest_flags: u32) -> Result<OpenOut> {
         self.check_room_for_handle()?;
         let flags = host_flags(guest_flags);
-        let fd = if writes(flags) { self.writable(node)? } else { self.nodes.descriptor(node)? };
+        if flags.contains(OFlags::TRUNC) && matches!(self.rule(node)?, Rule::Overlaid { .. }) {
+            self.copy_up(node, false)?;
+        }
+        let fd = if writes(flags) { self.writable(node)? } else { self.readable(node)? };
+        if flags == OFlags::RDWR {
+            self.check_not_mapped(node, &fd, &status(&fd)?)?;
+        }
         let file = self.open_regular(&fd, flags)?;
+        if flags.contains(OFlags::TRUNC) {
+            self.note_change(node, 0..u64::MAX);
+        }
         (self.on_open)(file.as_fd());
-        Ok(self.add_handle(fd, file, flags))
+        self.add_handle(node, file, guest_flags)
+    }
+
+    /// The node has been copied. The guest has one cache for it, so every handle must read the copy.
+    pub fn follow_copy(&mut self, node: NodeId) -> Result<()> {
+        let Some(open) = self.open_files.get_mut(&node) else { return Ok(()) };
+        open.code = None;
+        let fd = self.descriptor(node)?;
+        let file = Arc::new(self.open_regular(&fd, OFlags::RDONLY)?);
+        for handle in self.handles.values_mut().filter(|handle| handle.node == node) {
+            (handle.file, handle._node) = (Arc::clone(&file), Arc::clone(&fd));
+        }
+        Ok(())
     }
 
     pub fn create(
@@ -118,19 +195,15 @@ impl Server {
         name: Name<'_>,
     ) -> Result<(EntryOut, OpenOut)> {
         self.check_room_for_handle()?;
-        let flags = host_flags(request.flags);
         // O_EXCL opens nothing that is already there, be it a symbolic link or a FIFO.
-        let made = self.add_entry(parent, name, |_, folder| {
-            let flags = flags | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let made = self.add_file(parent, name, |folder| {
+            let flags = host_flags(request.flags) | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
             let mode = harmless_mode(request.mode, FileType::RegularFile);
             rustix::fs::openat(folder, name.as_c_str(), flags, mode)
         });
         let is_exclusive = OFlags::from_bits_retain(request.flags).contains(OFlags::EXCL);
         let (entry, opened) = match made {
-            Ok((entry, file)) => {
-                let fd = self.nodes.descriptor(entry.nodeid);
-                (entry, fd.map(|fd| self.add_handle(fd, file, flags)))
-            }
+            Ok((entry, file)) => (entry, self.add_handle(entry.nodeid, file, request.flags)),
             Err(Errno::EXIST) if !is_exclusive => {
                 let entry = self.lookup(parent, name)?;
                 (entry, self.open(entry.nodeid, request.flags))
@@ -141,28 +214,96 @@ impl Server {
         Ok((entry, opened))
     }
 
-    pub fn read(&self, request: &ReadIn, out: &mut Vec<u8>) -> Result<()> {
-        read_at(self.file(request.fh)?, request, out)
+    /// Makes a file with no name, as `O_TMPFILE` does.
+    pub fn tmpfile(&mut self, parent: NodeId, request: &CreateIn) -> Result<(EntryOut, OpenOut)> {
+        self.check_room_for_handle()?;
+        let flags = host_flags(request.flags) | OFlags::TMPFILE | OFlags::CLOEXEC;
+        let mode = harmless_mode(request.mode, FileType::RegularFile);
+        let file = rustix::fs::openat(self.writable(parent)?, c".", flags, mode)?;
+        let status = status(&file)?;
+        self.give_to_caller(&status);
+        let key = Key::new(self.area_written(parent)?, &status);
+        // A file that the host has deleted may have had this inode number.
+        self.nodes.deleted(&key);
+        let node = self.nodes.count_lookup(key, self.exports.reopen(&file, OFlags::PATH)?)?;
+        let attr = self.attr(node, &status)?;
+        Ok((self.entry(node, attr)?, self.add_handle(node, file, request.flags)?))
     }
 
-    pub fn write(&self, request: &WriteIn, data: &[u8]) -> Result<WriteOut> {
-        let file = self.writable_file(request.fh)?;
+    /// A descriptor has been closed. A library that stays open after that is mapped.
+    pub fn flush(&mut self, request: &FlushIn) -> Result<()> {
+        let Some(handle) = self.handles.get(&request.fh) else { return Ok(()) };
+        let is_loadable = handle.is_loadable;
+        self.drop_locks_of_process(handle.node, request.lock_owner)?;
+        if is_loadable { self.note_running(request.fh) } else { Ok(()) }
+    }
+
+    pub fn release(&mut self, fh: u64) {
+        self.folders.remove(&fh);
+        let Some(Handle { node, file, is_writable, runs, .. }) = self.handles.remove(&fh) else {
+            return;
+        };
+        let Some(open) = self.open_files.get_mut(&node) else { return };
+        open.handles -= 1;
+        open.writers -= usize::from(is_writable);
+        open.runners -= usize::from(runs);
+        open.code.take_if(|_| open.runners == 0);
+        self.noted_pages -=
+            open.pages.take_if(|_| open.writers == 0).map_or(0, |pages| pages.len());
+        let is_last = open.handles == 0;
+        let _ = self.drop_locks_of_handle(node, fh);
+        if is_last {
+            self.open_files.remove(&node);
+            if let Ok(Some(key)) = self.nodes.key(node)
+                && self.nodes.with_key(&key) == Some(node)
+                && status(file).is_ok_and(|status| status.stx_nlink == 0)
+            {
+                self.nodes.close_file(&key);
+                self.note_deletion(&key);
+            }
+        }
+    }
+
+    pub fn read(&mut self, request: &ReadIn, out: &mut Vec<u8>) -> Result<()> {
+        let (mapped, start) = (self.before_fault(request)?, out.len());
+        let handle = self.handle(request.fh)?;
+        read_at(&handle.file, request, out)?;
+        if self.is_running(handle.node) {
+            self.check_code(handle.node, &status(&handle.file)?)?;
+        }
+        if let Some(node) = mapped {
+            self.note_pages(node, request.offset, &out[start..]);
+        }
+        Ok(())
+    }
+
+    pub fn write(&mut self, request: &WriteIn, data: &[u8]) -> Result<WriteOut> {
+        self.writable_file(request.fh)?;
         let data = data.get(..request.size as usize).ok_or(Errno::INVAL)?;
-        let offset = file_offset(request.offset)?;
-        // The host may have appended too, so the guest's idea of the end is not good enough.
-        let is_append = OFlags::from_bits_retain(request.flags).contains(OFlags::APPEND)
-            && request.write_flags & FUSE_WRITE_CACHE == 0;
-        let size = if is_append {
-            rustix::io::pwritev2(file, &[IoSlice::new(data)], offset, ReadWriteFlags::APPEND)?
+        let (node, offset) = (self.handle(request.fh)?.node, file_offset(request.offset)?);
+        let bytes = offset..offset + data.len() as u64;
+        let size = if request.write_flags & FUSE_WRITE_CACHE != 0 {
+            self.check_writeback(request.fh, bytes)?;
+            let size = rustix::io::pwrite(self.file(request.fh)?, data, offset)?;
+            self.note_pages(node, offset, &data[..size]);
+            size
+        } else if OFlags::from_bits_retain(request.flags).contains(OFlags::APPEND) {
+            // The host may have appended too, so the guest's idea of the end is not good enough.
+            let (file, data) = (self.file(request.fh)?, [IoSlice::new(data)]);
+            rustix::io::pwritev2(file, &data, offset, ReadWriteFlags::APPEND)?
         } else {
-            rustix::io::pwrite(file, data, offset)?
+            self.note_change(node, bytes);
+            rustix::io::pwrite(self.file(request.fh)?, data, offset)?
         };
         Ok(WriteOut { size: size as u32, padding: 0 })
     }
 
-    pub fn fallocate(&self, request: &FallocateIn) -> Result<()> {
-        let mode = FallocateFlags::from_bits(request.mode).ok_or(Errno::OPNOTSUPP)?;
-        rustix::fs::fallocate(self.writable_file(request.fh)?, mode, request.offset, request.length)
+    pub fn fallocate(&mut self, request: &FallocateIn) -> Result<()> {
+        let &FallocateIn { fh, offset, length, mode, .. } = request;
+        let mode = FallocateFlags::from_bits(mode).ok_or(Errno::OPNOTSUPP)?;
+        rustix::fs::fallocate(self.writable_file(fh)?, mode, offset, length)?;
+        self.note_change(self.handle(fh)?.node, offset..offset.saturating_add(length));
+        Ok(())
     }
 
     pub fn lseek(&self, request: &LseekIn) -> Result<LseekOut> {
@@ -176,84 +317,11 @@ impl Server {
 
     pub fn fsync(&self, request: &FsyncIn) -> Result<()> {
         match request.fh {
-            STAND_IN_HANDLE => Ok(()),
+            STREAM_HANDLE => Ok(()),
             fh if request.fsync_flags & FUSE_FSYNC_FDATASYNC != 0 => {
                 rustix::fs::fdatasync(self.file(fh)?)
             }
             fh => rustix::fs::fsync(self.file(fh)?),
         }
-    }
-
-    pub fn opendir(&mut self, node: NodeId) -> Result<OpenOut> {
-        match self.nodes.key(node)? {
-            None => return Ok(OpenOut { fh: STAND_IN_HANDLE, ..OpenOut::default() }),
-            Some(key) if key.file_type() != FileType::Directory => return Err(Errno::NOTDIR),
-            Some(_) => self.check_room_for_handle()?,
-        }
-        let fd = self.nodes.descriptor(node)?;
-        let (links, link) = self.exports.magic_link(&fd);
-        let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let folder = rustix::fs::openat(links, link, flags, Mode::empty())?;
-        let mut opened = self.add_handle(fd, folder, OFlags::RDONLY);
-        // A cached listing goes by the folder's mtime, which is too coarse for one that is in use.
-        if !self.exports.is_writable(self.nodes.share(node)?) {
-            opened.open_flags |= FOPEN_CACHE_DIR;
-        }
-        Ok(opened)
-    }
-
-    pub fn readdir(&mut self, node: NodeId, request: &ReadIn, out: &mut Vec<u8>) -> Result<()> {
-        let limit = out.len() + request.size.min(MAX_TRANSFER) as usize;
-        let mut listing = Listing { out, limit };
-        let Some(key) = self.nodes.key(node)? else {
-            let dots = [(c".", node), (c"..", node)].into_iter();
-            let entries = dots.chain(self.nodes.fixed_entries(node)).zip(1..);
-            for ((name, id), next) in entries.skip(request.offset as usize) {
-                if !listing.add(name, stand_in_inode(id), FileType::Directory, next) {
-                    break;
-                }
-            }
-            return Ok(());
-        };
-
-        let folder = &self.handles.get(&request.fh).ok_or(Errno::BADF)?.file;
-        rustix::fs::seek(folder, SeekFrom::Start(request.offset))?;
-        let mut buffer = [MaybeUninit::uninit(); FOLDER_BUFFER_SIZE];
-        let mut entries = RawDir::new(folder, &mut buffer);
-        while let Some(entry) = entries.next() {
-            let entry = entry?;
-            let inode = self.ids.inode(Identity { inode: entry.ino(), ..key.identity });
-            if !listing.add(entry.file_name(), inode, entry.file_type(), entry.next_entry_cookie())
-            {
-                break;
-            }
-        }
-        Ok(())
-    }
-}
-
-/// The reply to FUSE_READDIR.
-struct Listing<'a> {
-    out: &'a mut Vec<u8>,
-    limit: usize,
-}
-
-impl Listing<'_> {
-    /// Returns false if the entry does not fit.
-    fn add(&mut self, name: &CStr, ino: u64, kind: FileType, next_offset: u64) -> bool {
-        let name = name.to_bytes();
-        let size = (size_of::<Dirent>() + name.len()).next_multiple_of(DIRENT_ALIGNMENT);
-        let end = self.out.len() + size;
-        if end > self.limit {
-            return false;
-        }
-        let kind = match kind {
-            FileType::Unknown => libc::DT_UNKNOWN.into(),
-            known => known.as_raw_mode() >> D_TYPE_SHIFT,
-        };
-        put(self.out, Dirent { ino, off: next_offset, namelen: name.len() as u32, kind });
-        self.out.extend_from_slice(name);
-        self.out.resize(end, 0);
-        true
     }
 }

@@ -7,11 +7,12 @@ use std::sync::Arc;
 use rustix::fs::{AtFlags, FileType, RenameFlags, Statx};
 use rustix::io::{Errno, Result};
 
-use super::abi::{EntryOut, LinkIn, MkdirIn, MknodIn, ROOT_ID};
+use super::abi::{Attr, EntryOut, GetattrIn, LinkIn, MkdirIn, MknodIn, ROOT_ID};
 use super::attributes::harmless_mode;
-use super::exports::{Identity, file_type, open_path, status, status_at};
+use super::exports::{Identity, Rule, file_type, open_path, status, status_at};
 use super::nodes::{Key, NodeId};
 use super::server::Server;
+use super::waits;
 
 const NAME_MAX: usize = 255;
 
@@ -39,7 +40,8 @@ impl Server {
     pub fn lookup_or_absence(&mut self, parent: NodeId, name: Name<'_>) -> Result<EntryOut> {
         match self.lookup(parent, name) {
             Err(Errno::NOENT) => {
-                Ok(EntryOut { entry_valid: self.cache_seconds(parent)?, ..EntryOut::default() })
+                let entry_valid = self.entry_seconds(self.holder(parent, name.0)?)?;
+                Ok(EntryOut { entry_valid, ..EntryOut::default() })
             }
             result => result,
         }
@@ -47,43 +49,66 @@ impl Server {
 
     pub fn lookup(&mut self, parent: NodeId, Name(name): Name<'_>) -> Result<EntryOut> {
         if self.nodes.fixed_entry(ROOT_ID, c"dev") == Some(parent) {
-            return self.stdio.lookup(name.to_bytes());
+            return waits::lookup(name).map_or_else(|| self.stdio.lookup(name.to_bytes()), Ok);
         }
-        let (nodeid, attr) = match self.nodes.fixed_entry(parent, name) {
-            Some(id) => (id, self.getattr(id)?.attr),
+        let parent = self.holder(parent, name)?;
+        let (node, attr) = match self.nodes.fixed_entry(parent, name) {
+            Some(node) => (node, self.getattr(node, &GetattrIn::default())?.attr),
             None => {
-                let (id, status) = self.lookup_on_host(parent, name)?;
-                (id, self.ids.attr(&status))
+                let (node, status) = self.lookup_in_layers(parent, name)?;
+                (node, self.attr(node, &status)?)
             }
         };
-        let (entry_valid, attr_valid) = (self.cache_seconds(parent)?, self.cache_seconds(nodeid)?);
-        Ok(EntryOut { nodeid, entry_valid, attr_valid, attr, ..EntryOut::default() })
+        Ok(EntryOut { entry_valid: self.entry_seconds(parent)?, ..self.entry(node, attr)? })
     }
 
-    fn lookup_on_host(&mut self, parent: NodeId, name: &CStr) -> Result<(NodeId, Statx)> {
+    pub fn entry(&self, nodeid: NodeId, attr: Attr) -> Result<EntryOut> {
+        let valid = self.attribute_lifetime(nodeid)?;
+        let (attr_valid, attr_valid_nsec) = (valid.as_secs(), valid.subsec_nanos());
+        Ok(EntryOut { nodeid, attr_valid, attr_valid_nsec, attr, ..EntryOut::default() })
+    }
+
+    /// Looks in one folder of the host, and counts the lookup.
+    pub fn lookup_on_host(&mut self, parent: NodeId, name: &CStr) -> Result<(NodeId, Statx)> {
         let folder = self.nodes.key(parent)?.ok_or(Errno::NOENT)?;
-        let fd = open_path(&*self.nodes.descriptor(parent)?, name)?;
+        let fd = open_path(&*self.searchable(parent, name)?, name)?;
         let status = status(&fd)?;
         let identity = Identity::of(&status);
-        if identity.device != folder.identity.device
-            && self.exports.kernel_file_system(&fd, &status)?.is_some()
-        {
+        let is_mount = identity.device != folder.identity.device;
+        if is_mount && self.exports.kernel_file_system(&fd, &status)?.is_some() {
             return Err(Errno::ACCESS);
         }
-        let share = self.exports.share_at(identity).unwrap_or(folder.share);
-        Ok((self.nodes.found(parent, name, Key::new(share, &status), fd)?, status))
+        let key = Key::new(self.exports.area_at(identity).unwrap_or(folder.area), &status);
+
+        // The guest reads a link once, and a new link may get the inode number of an old one.
+        let mut target = 0;
+        if key.file_type() == FileType::Symlink {
+            target = crc32fast::hash(rustix::fs::readlinkat(&fd, c"", Vec::new())?.as_bytes());
+            if let Some(old) = self.nodes.with_key(&key)
+                && self.nodes.memo(old)?.target != target
+            {
+                self.nodes.deleted(&key);
+            }
+        }
+        let node = self.nodes.found(parent, name, key, fd)?;
+        let memo = self.nodes.memo(node)?;
+        memo.target = target;
+        memo.is_submount = is_mount && key.file_type() == FileType::Directory;
+        Ok((node, status))
     }
 
     pub fn readlink(&mut self, node: NodeId) -> Result<CString> {
-        rustix::fs::readlinkat(self.nodes.descriptor(node)?, c"", Vec::new())
+        rustix::fs::readlinkat(self.descriptor(node)?, c"", Vec::new())
     }
 
     /// The descriptor of a node that the guest may change. Every change starts here.
     pub fn writable(&mut self, node: NodeId) -> Result<Arc<OwnedFd>> {
-        match self.nodes.key(node)? {
-            Some(key) if self.exports.is_writable(key.share) => self.nodes.descriptor(node),
-            _ => Err(Errno::ROFS),
+        match self.rule(node)? {
+            Rule::Shared { is_writable: true } | Rule::Kept => {}
+            Rule::Overlaid { .. } => self.copy_up(node, true)?,
+            Rule::Shared { .. } | Rule::System => return Err(Errno::ROFS),
         }
+        self.descriptor(node)
     }
 
     /// The descriptor of a folder in which the guest may change the entry `name`.
@@ -93,48 +118,73 @@ impl Server {
     }
 
     /// Has `make` add `name` to a folder, and looks the new entry up.
-    pub fn add_entry<T>(
+    fn add_entry<T>(
         &mut self,
         parent: NodeId,
         name: Name<'_>,
-        make: impl FnOnce(&Self, &OwnedFd) -> Result<T>,
+        make: impl FnOnce(&mut Self, &OwnedFd) -> Result<T>,
     ) -> Result<(EntryOut, T)> {
+        let parent = self.holder(parent, name.0)?;
         let folder = self.writable_folder(parent, name)?;
+        if self.base_entry(parent, name.0)?.is_some() {
+            return Err(Errno::EXIST);
+        }
         self.nodes.check_room()?;
         let made = make(self, &folder)?;
         Ok((self.lookup(parent, name)?, made))
     }
 
+    /// Like `add_entry`, for a new file, which is the caller's.
+    pub fn add_file<T>(
+        &mut self,
+        parent: NodeId,
+        name: Name<'_>,
+        make: impl FnOnce(&OwnedFd) -> Result<T>,
+    ) -> Result<(EntryOut, T)> {
+        self.add_entry(parent, name, |server, folder| {
+            let made = make(folder)?;
+            server.give_to_caller(&status_at(folder, name.0)?);
+            Ok(made)
+        })
+    }
+
+    /// With no room to note the owner, the file is root's.
+    pub fn give_to_caller(&mut self, status: &Statx) {
+        let _ = self.ids.set_owner(status, (self.caller.uid, self.caller.gid));
+    }
+
     /// The target is only text: the host's side never follows a link.
     pub fn symlink(&mut self, parent: NodeId, name: Name<'_>, target: &CStr) -> Result<EntryOut> {
-        let make = |_: &Self, folder: &OwnedFd| rustix::fs::symlinkat(target, folder, name.0);
-        Ok(self.add_entry(parent, name, make)?.0)
+        let make = |folder: &OwnedFd| rustix::fs::symlinkat(target, folder, name.0);
+        Ok(self.add_file(parent, name, make)?.0)
     }
 
     pub fn mknod(&mut self, parent: NodeId, request: &MknodIn, name: Name<'_>) -> Result<EntryOut> {
         let kind = FileType::from_raw_mode(request.mode);
-        let make = |_: &Self, folder: &OwnedFd| match kind {
+        let make = |folder: &OwnedFd| match kind {
             FileType::RegularFile | FileType::Fifo | FileType::Socket => {
                 rustix::fs::mknodat(folder, name.0, kind, harmless_mode(request.mode, kind), 0)
             }
             _ => Err(Errno::PERM),
         };
-        Ok(self.add_entry(parent, name, make)?.0)
+        Ok(self.add_file(parent, name, make)?.0)
     }
 
     pub fn mkdir(&mut self, parent: NodeId, request: &MkdirIn, name: Name<'_>) -> Result<EntryOut> {
         let mode = harmless_mode(request.mode, FileType::Directory);
-        let make = |_: &Self, folder: &OwnedFd| rustix::fs::mkdirat(folder, name.0, mode);
-        Ok(self.add_entry(parent, name, make)?.0)
+        let make = |folder: &OwnedFd| rustix::fs::mkdirat(folder, name.0, mode);
+        Ok(self.add_file(parent, name, make)?.0)
     }
 
     /// A link across shares would give a read-only file a writable name.
     pub fn link(&mut self, parent: NodeId, request: &LinkIn, name: Name<'_>) -> Result<EntryOut> {
-        if self.nodes.share(request.oldnodeid)? != self.nodes.share(parent)? {
+        if self.area_written(request.oldnodeid)?
+            != self.area_written(self.holder(parent, name.0)?)?
+        {
             return Err(Errno::XDEV);
         }
         let file = self.writable(request.oldnodeid)?;
-        let make = |server: &Self, folder: &OwnedFd| {
+        let make = |server: &mut Self, folder: &OwnedFd| {
             let (links, link) = server.exports.magic_link(&file);
             rustix::fs::linkat(links, link, folder, name.0, AtFlags::SYMLINK_FOLLOW)
         };
@@ -142,9 +192,15 @@ impl Server {
     }
 
     pub fn remove(&mut self, parent: NodeId, name: Name<'_>, flags: AtFlags) -> Result<()> {
+        let parent = self.holder(parent, name.0)?;
         let folder = self.writable_folder(parent, name)?;
-        let victim = self.movable_entry(parent, &folder, name)?;
-        self.delete(&victim, || rustix::fs::unlinkat(&folder, name.0, flags))
+        let is_in_base = self.check_removal(parent, name.0)?;
+        match self.movable_entry(parent, &folder, name) {
+            Ok(victim) => self.delete(&victim, || rustix::fs::unlinkat(&folder, name.0, flags))?,
+            Err(Errno::NOENT) if is_in_base => {}
+            Err(errno) => return Err(errno),
+        }
+        self.hide(parent, name.0)
     }
 
     pub fn rename(
@@ -157,11 +213,19 @@ impl Server {
         if !(RenameFlags::NOREPLACE | RenameFlags::EXCHANGE).contains(flags) {
             return Err(Errno::INVAL);
         }
+        let old_parent = self.holder(old_parent, old_name.0)?;
+        let new_parent = self.holder(new_parent, new_name.0)?;
         let old_folder = self.writable_folder(old_parent, old_name)?;
         let new_folder = self.writable_folder(new_parent, new_name)?;
-        if self.nodes.share(old_parent)? != self.nodes.share(new_parent)? {
+        if self.area_written(old_parent)? != self.area_written(new_parent)? {
             return Err(Errno::XDEV);
         }
+        if flags.contains(RenameFlags::EXCHANGE) {
+            self.copy_entry(new_parent, new_name.0)?;
+        } else if self.check_removal(new_parent, new_name.0)? && !flags.is_empty() {
+            return Err(Errno::EXIST);
+        }
+        self.copy_entry(old_parent, old_name.0)?;
         let source = self.movable_entry(old_parent, &old_folder, old_name)?;
         let target = match self.movable_entry(new_parent, &new_folder, new_name) {
             Err(Errno::NOENT) => None,
@@ -173,13 +237,14 @@ impl Server {
         match target {
             Some(target) if flags.contains(RenameFlags::EXCHANGE) => {
                 rename()?;
-                self.nodes.moved(&target.key, old_parent, old_name.0);
+                self.nodes.moved(&target.key, self.current(old_parent), old_name.0);
             }
             Some(target) => self.delete(&target, rename)?,
             None => rename()?,
         }
-        self.nodes.moved(&source.key, new_parent, new_name.0);
-        Ok(())
+        self.nodes.moved(&source.key, self.current(new_parent), new_name.0);
+        self.hide(old_parent, old_name.0)?;
+        self.hide(new_parent, new_name.0)
     }
 
     fn movable_entry(&self, parent: NodeId, folder: &OwnedFd, name: Name<'_>) -> Result<Entry> {
@@ -188,7 +253,7 @@ impl Server {
             return Err(Errno::BUSY);
         }
         Ok(Entry {
-            key: Key::new(self.nodes.share(parent)?, &status),
+            key: Key::new(self.area_written(parent)?, &status),
             is_last_name: status.stx_nlink <= 1 || file_type(&status) == FileType::Directory,
         })
     }
@@ -200,8 +265,18 @@ impl Server {
         }
         self.nodes.close_file(&victim.key);
         call()?;
-        self.nodes.deleted(&victim.key);
+        self.note_deletion(&victim.key);
         Ok(())
+    }
+
+    /// Notes that a file has lost its last name, so that its inode number may come back.
+    pub fn note_deletion(&mut self, key: &Key) {
+        let original = self.nodes.with_key(key).and_then(|copy| self.overlays.original(copy));
+        if let Some(Ok(Some(original))) = original.map(|node| self.nodes.key(node)) {
+            self.nodes.deleted(&original);
+        }
+        self.nodes.deleted(key);
+        self.ids.forget_owner(key.identity);
     }
 }
 

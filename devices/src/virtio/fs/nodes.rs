@@ -15,19 +15,20 @@ use rustix::io::{Errno, Result};
 
 use super::abi::ROOT_ID;
 use super::exports::{
-    Exports, Identity, NEVER_EXPORTED, PRIVATE, ROOT_SHARE, ShareId, file_type, open_path, status,
+    AreaId, Exports, Identity, NEVER_EXPORTED, ROOT_AREA, RUN, file_type, open_path, status,
 };
+use super::stamp::Stamp;
 
 /// Deeper than any path can spell. It also ends the loops that renames on the host can make.
-const MAX_DEPTH: usize = 2048;
+pub const MAX_DEPTH: usize = 2048;
 
 pub type NodeId = u64;
 
 /// What makes two lookups the same node.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Key {
-    /// A file with a name in two shares is two nodes, each under its own share's rules.
-    pub share: ShareId,
+    /// A file with a name in two areas is two nodes, each under its own area's rules.
+    pub area: AreaId,
     pub identity: Identity,
     /// Linux allows a folder one name, so each bind mount of it has to be a node of its own.
     pub mount: u64,
@@ -36,9 +37,9 @@ pub struct Key {
 }
 
 impl Key {
-    pub fn new(share: ShareId, status: &Statx) -> Self {
+    pub fn new(area: AreaId, status: &Statx) -> Self {
         let file_type = file_type(status).as_raw_mode();
-        Self { share, identity: Identity::of(status), mount: status.stx_mnt_id, file_type }
+        Self { area, identity: Identity::of(status), mount: status.stx_mnt_id, file_type }
     }
 
     pub fn file_type(&self) -> FileType {
@@ -51,7 +52,7 @@ enum Place {
     Fixed,
     /// Last seen under this name.
     Entry { parent: NodeId, name: CString },
-    /// Deleted: only a descriptor that is still open leads to it.
+    /// Deleted, or never named: only a descriptor that is still open leads to it.
     Gone,
 }
 
@@ -64,6 +65,21 @@ struct Node {
     lookups: u64,
     /// How many nodes have this one as their parent.
     children: u64,
+    memo: Memo,
+}
+
+/// What the guest's kernel has been told of a node, and may still hold.
+#[derive(Default)]
+pub struct Memo {
+    pub is_submount: bool,
+    /// The checksum of a symbolic link's target.
+    pub target: u32,
+    /// The version of the file that its cached pages are from, if that is certain.
+    pub cached: Option<Stamp>,
+    /// Which of two ways it was last told to drop them.
+    pub nudge: bool,
+    /// A program's checksum, and the version that it is of.
+    pub checksum: Option<(Stamp, u32)>,
 }
 
 pub struct Nodes {
@@ -71,11 +87,19 @@ pub struct Nodes {
     by_key: HashMap<Key, NodeId>,
     /// For the root and the stand-ins: the names that are not looked up on the host.
     fixed_entries: HashMap<NodeId, BTreeMap<CString, NodeId>>,
+    /// The top of each area.
+    tops: Vec<NodeId>,
     /// Keeps the descriptors of the most recently found nodes open.
     recent: VecDeque<Arc<OwnedFd>>,
     max_recent: usize,
     max_nodes: usize,
     next_id: NodeId,
+}
+
+impl Node {
+    fn new(key: Option<Key>, place: Place) -> Self {
+        Self { key, place, fd: Weak::new(), lookups: 0, children: 0, memo: Memo::default() }
+    }
 }
 
 impl Nodes {
@@ -84,19 +108,26 @@ impl Nodes {
             nodes: HashMap::new(),
             by_key: HashMap::new(),
             fixed_entries: HashMap::new(),
+            tops: Vec::new(),
             recent: VecDeque::new(),
             max_recent: max_descriptors,
             max_nodes,
             next_id: ROOT_ID,
         };
-        nodes.add_fixed(exports, Path::new("/"));
-        for top in NEVER_EXPORTED.iter().chain(&PRIVATE) {
+        let root = Identity::of(&exports.areas[ROOT_AREA].status);
+        for (index, area) in exports.areas.iter().enumerate() {
+            let key = Key::new(index, &area.status);
+            let mut top = Node::new(Some(key), Place::Fixed);
+            top.fd = Arc::downgrade(&area.fd);
+            top.memo.is_submount = key.identity.device != root.device;
+            let id = nodes.insert(top);
+            nodes.tops.push(id);
+        }
+        for top in NEVER_EXPORTED.iter().chain(&[RUN]) {
             nodes.add_way_to(exports, Path::new(top));
         }
-        for open in &exports.shares {
-            if PRIVATE.iter().any(|top| open.share.path.starts_with(top)) {
-                nodes.add_way_to(exports, &open.share.path);
-            }
+        for area in exports.areas.iter().filter(|a| a.is_mounted() && a.path.starts_with(RUN)) {
+            nodes.add_way_to(exports, &area.path);
         }
         nodes
     }
@@ -108,21 +139,15 @@ impl Nodes {
         for name in path.iter().skip(1) {
             walked.push(name);
             let name = CString::new(name.as_bytes()).expect("the host opened this path");
-            let id = self.fixed_entry(parent, &name);
-            let id = id.unwrap_or_else(|| self.add_fixed(exports, &walked));
+            let area = exports.areas.iter().position(|a| a.is_mounted() && a.path == walked);
+            let id = self.fixed_entry(parent, &name).or(area.map(|area| self.tops[area]));
+            let id = id.unwrap_or_else(|| self.insert(Node::new(None, Place::Fixed)));
             self.fixed_entries.entry(parent).or_default().insert(name, id);
             if self.nodes[&id].key.is_some() {
                 break;
             }
             parent = id;
         }
-    }
-
-    fn add_fixed(&mut self, exports: &Exports, path: &Path) -> NodeId {
-        let share = exports.shares.iter().enumerate().find(|(_, open)| open.share.path == path);
-        let key = share.map(|(id, open)| Key::new(id, &open.status));
-        let fd = share.map(|(_, open)| Arc::downgrade(&open.fd)).unwrap_or_default();
-        self.insert(Node { key, place: Place::Fixed, fd, lookups: 0, children: 0 })
     }
 
     fn insert(&mut self, node: Node) -> NodeId {
@@ -141,8 +166,33 @@ impl Nodes {
         Ok(self.node(id)?.key)
     }
 
-    pub fn share(&self, id: NodeId) -> Result<ShareId> {
-        Ok(self.key(id)?.map_or(ROOT_SHARE, |key| key.share))
+    pub fn area(&self, id: NodeId) -> Result<AreaId> {
+        Ok(self.key(id)?.map_or(ROOT_AREA, |key| key.area))
+    }
+
+    pub fn top(&self, area: AreaId) -> NodeId {
+        self.tops[area]
+    }
+
+    pub fn with_key(&self, key: &Key) -> Option<NodeId> {
+        self.by_key.get(key).copied()
+    }
+
+    pub fn memo(&mut self, id: NodeId) -> Result<&mut Memo> {
+        Ok(&mut self.nodes.get_mut(&id).ok_or(Errno::STALE)?.memo)
+    }
+
+    /// The folder in which the node was last seen, and its name there.
+    pub fn place(&self, id: NodeId) -> Result<(NodeId, CString)> {
+        match &self.node(id)?.place {
+            Place::Entry { parent, name } => Ok((*parent, name.clone())),
+            _ => Err(Errno::STALE),
+        }
+    }
+
+    /// Keeps the node as a child would, whether or not the guest forgets it.
+    pub fn hold(&mut self, id: NodeId) {
+        self.nodes.entry(id).and_modify(|node| node.children += 1);
     }
 
     pub fn fixed_entry(&self, parent: NodeId, name: &CStr) -> Option<NodeId> {
@@ -161,12 +211,18 @@ impl Nodes {
 
     /// Counts a lookup of the file that was found as `name` in `parent`.
     pub fn found(&mut self, parent: NodeId, name: &CStr, key: Key, fd: OwnedFd) -> Result<NodeId> {
+        let id = self.count_lookup(key, fd)?;
+        self.set_place(id, Place::Entry { parent, name: name.into() });
+        Ok(id)
+    }
+
+    /// Counts a lookup of a file, which need have no name.
+    pub fn count_lookup(&mut self, key: Key, fd: OwnedFd) -> Result<NodeId> {
         let id = match self.by_key.get(&key) {
             Some(&id) => id,
             None => {
                 self.check_room()?;
-                let (place, fd) = (Place::Gone, Weak::new());
-                let id = self.insert(Node { key: Some(key), place, fd, lookups: 0, children: 0 });
+                let id = self.insert(Node::new(Some(key), Place::Gone));
                 self.by_key.insert(key, id);
                 id
             }
@@ -176,7 +232,6 @@ impl Nodes {
         if node.fd.strong_count() == 0 {
             self.keep_open(id, fd);
         }
-        self.set_place(id, Place::Entry { parent, name: name.into() });
         Ok(id)
     }
 
@@ -202,7 +257,7 @@ impl Nodes {
                 Errno::NOENT | Errno::NOTDIR => Errno::STALE,
                 other => other,
             })?;
-            if self.key(id)? != Some(Key::new(self.share(id)?, &status(&child)?)) {
+            if self.key(id)? != Some(Key::new(self.area(id)?, &status(&child)?)) {
                 return Err(Errno::STALE);
             }
             fd = self.keep_open(id, child);
@@ -285,8 +340,10 @@ impl Nodes {
             && let Some(node) = self.nodes.remove(&id)
         {
             self.close(&node.fd);
-            let (Place::Entry { parent, .. }, Some(key)) = (node.place, node.key) else { break };
-            self.by_key.remove(&key);
+            if let Some(key) = node.key.filter(|key| self.with_key(key) == Some(id)) {
+                self.by_key.remove(&key);
+            }
+            let Place::Entry { parent, .. } = node.place else { break };
             self.lose_child(parent);
             id = parent;
         }

@@ -33,7 +33,19 @@ pub struct Stdio {
 impl Stdio {
     /// Whether a request is ours. For any other, these nodes and their handles do not exist.
     pub(super) fn serves(header: &InHeader) -> bool {
-        let opcodes = [FUSE_GETATTR, FUSE_SETATTR, FUSE_OPEN, FUSE_READ, FUSE_WRITE, FUSE_LSEEK];
+        let opcodes = [
+            FUSE_GETATTR,
+            FUSE_SETATTR,
+            FUSE_OPEN,
+            FUSE_READ,
+            FUSE_WRITE,
+            FUSE_LSEEK,
+            FUSE_GETLK,
+            FUSE_SETLK,
+            FUSE_SETLKW,
+            FUSE_GETXATTR,
+            FUSE_LISTXATTR,
+        ];
         matches!(header.nodeid, INPUT_NODE | OUTPUT_NODE) && opcodes.contains(&header.opcode)
     }
 
@@ -65,7 +77,7 @@ impl Stdio {
         mut body: Body<'_>,
         out: &mut Vec<u8>,
     ) -> Result<()> {
-        let opened = |open_flags| OpenOut { open_flags, ..OpenOut::default() };
+        let opened = |flags| OpenOut { open_flags: flags | FOPEN_NOFLUSH, ..OpenOut::default() };
         match (header.nodeid, header.opcode) {
             // `> /dev/stdout` truncates, which has no more effect than on a pipe.
             (node, FUSE_GETATTR) | (node @ OUTPUT_NODE, FUSE_SETATTR) => put(out, self.attr(node)?),
@@ -82,6 +94,9 @@ impl Stdio {
                 put(out, WriteOut { size, padding: 0 });
             }
             (_, FUSE_LSEEK) => return Err(Errno::INVAL),
+            (_, FUSE_GETLK) => put(out, FileLock { kind: libc::F_UNLCK, ..FileLock::default() }),
+            (_, FUSE_SETLK | FUSE_SETLKW) => {}
+            (_, FUSE_GETXATTR | FUSE_LISTXATTR) => return Err(Errno::OPNOTSUPP),
             _ => return Err(Errno::BADF),
         }
         Ok(())

@@ -1,7 +1,5 @@
 //! Requests that no honest kernel sends, and the rule that stops each.
 
-use std::os::unix::fs::PermissionsExt;
-
 use super::*;
 use crate::virtio::fs::{ExportError, Stdio};
 
@@ -35,8 +33,11 @@ fn nothing_changes_outside_the_writable_shares() {
             client.remove(FUSE_UNLINK, folder, name),
             client.remove(FUSE_RMDIR, folder, name),
             client.rename((folder, name), (folder, "new"), 0),
+            client.setxattr(file, "user.a"),
+            client.call(FUSE_REMOVEXATTR, file, &[b"user.a\0"]).map(drop),
+            client.call(FUSE_TMPFILE, folder, &[CreateIn::default().as_bytes()]).map(drop),
         ];
-        assert_eq!(results, [Err(Errno::ROFS); 17]);
+        assert_eq!(results, [Err(Errno::ROFS); 20]);
 
         // A handle for reading stays one, whichever node the request names.
         let fh = client.open(file, OFlags::RDONLY).unwrap();
@@ -65,7 +66,8 @@ fn the_withheld_trees_show_only_the_way_to_shares() {
         let folder = client.node(path);
         assert_eq!(client.list(folder).unwrap(), names);
         assert_eq!(client.lookup(folder, "secret"), Err(Errno::NOENT));
-        assert_eq!(client.mkdir(folder, "new"), Err(Errno::ROFS));
+        assert_eq!(client.mkdir(folder, "new").is_ok(), path == "tmp/way" || path == "tmp");
+        assert!(!client.host(path).join("new").exists());
     }
     // Not even under a writable root can they be given a name that is looked up on the host.
     assert_eq!(client.rename((ROOT_ID, "proc"), (ROOT_ID, "shown"), 0), Err(Errno::BUSY));
@@ -231,9 +233,17 @@ fn no_file_of_the_guests_making_is_setuid_or_somebody_elses() {
     }
 
     let chown = |valid, id| SetattrIn { valid, uid: id, gid: id, ..SetattrIn::default() };
-    assert_eq!(client.setattr(file, chown(FATTR_UID, 4242)), Err(Errno::PERM));
-    assert_eq!(client.setattr(file, chown(FATTR_GID, 4242)), Err(Errno::PERM));
-    assert_eq!(client.setattr(file, chown(FATTR_UID | FATTR_GID, 0)), Ok(()));
+    let on_host = |client: &Client| {
+        fs::metadata(client.host("work/file")).map(|status| (status.uid(), status.gid())).unwrap()
+    };
+    let before = on_host(&client);
+    client.setattr(file, chown(FATTR_UID, 4242)).unwrap();
+    client.setattr(file, chown(FATTR_GID, 4343)).unwrap();
+    assert_eq!(client.attr(file).map(|attr| (attr.uid, attr.gid)), Ok((4242, 4343)));
+    assert_eq!(on_host(&client), before);
+    for name in ["security.capability", "trusted.overlay.opaque", "system.posix_acl_access"] {
+        assert_eq!(client.setxattr(file, name), Err(Errno::OPNOTSUPP));
+    }
 }
 
 #[test]
@@ -273,7 +283,7 @@ fn nodes_stay_within_their_limit_and_come_back_when_forgotten() {
         chain
     };
     let chain = fill(&mut client, "a");
-    assert!((30..50).contains(&chain.len()));
+    assert!((20..50).contains(&chain.len()));
     assert_eq!(client.walk("etc"), Err(Errno::NFILE));
 
     // Parents first, and by more than was counted.

@@ -2,12 +2,15 @@
 
 mod hostile;
 mod ordinary;
+mod overlays;
 pub mod random;
+mod sharing;
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::mpsc;
 
 use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};
@@ -16,7 +19,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::abi::*;
 use super::server::Server;
-use super::{Exports, Limits, Share};
+use super::{Base, Event, Exports, Limits, Overlay, Share};
 
 const ROOMY: Limits = Limits { descriptors: 400, nodes: 10_000 };
 /// Each share, and whether it is writable.
@@ -27,8 +30,24 @@ const SHARES: [(&str, bool); 5] = [
     ("/tmp/way/job", true),
     ("/run/data", false),
 ];
-const FILES: [&str; 12] = [
+/// Each overlay. What the guest writes there goes to the folder of the same name in `kept`.
+const OVERLAYS: [(&str, Base); 3] =
+    [("tmp", Base::Blank), ("home", Base::Contents), ("work/me", Base::DotEntries)];
+/// What "other" users may not read.
+const PRIVATE: [&str; 6] =
+    ["etc/secret", "home", "home/.ssh", "home/secret", "work/me/.ssh", "work/me/own"];
+const FILES: [&str; 22] = [
     "etc/passwd",
+    "etc/secret",
+    "home/file",
+    "home/secret",
+    "home/a/file",
+    "home/a/b/file",
+    "home/.ssh/secret",
+    "work/me/own",
+    "work/me/.profile",
+    "work/me/.cache/file",
+    "work/me/.ssh/secret",
     "proc/secret",
     "sys/secret",
     "dev/secret",
@@ -42,9 +61,18 @@ const FILES: [&str; 12] = [
     "other/file",
 ];
 
+/// Stands for the answer to a request that has been set aside.
+const WAITS: Errno = Errno::INPROGRESS;
+
 struct Client {
     server: Server,
     root: TempDir,
+    kept: TempDir,
+    events: mpsc::Receiver<Event>,
+}
+
+fn set_mode(path: &Path, mode: u32) {
+    fs::set_permissions(path, fs::Permissions::from_mode(mode)).unwrap();
 }
 
 fn text(name: &str) -> Vec<u8> {
@@ -67,9 +95,25 @@ impl Client {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, file).unwrap();
         }
+        for (path, status) in all_files(root.path()) {
+            let is_private = PRIVATE.iter().any(|private| path == root.path().join(private));
+            let mode = if status.is_dir() { 0o755 } else { 0o644 };
+            set_mode(&path, if is_private { mode & 0o700 } else { mode });
+        }
         let share = |&(path, is_writable): &(&str, bool)| Share { path: path.into(), is_writable };
         let shares: Vec<_> = shares.iter().map(share).collect();
-        Self { server: Server::new(Exports::new(root.path(), &shares).unwrap(), limits), root }
+        let (mut exports, kept) =
+            (Exports::new(root.path(), &shares).unwrap(), TempDir::new().unwrap());
+        for (name, base) in OVERLAYS {
+            let (path, kept_in) = (Path::new("/").join(name), kept.path().join(name));
+            fs::create_dir_all(&kept_in).unwrap();
+            if shares.iter().all(|share| share.path != path) {
+                exports.overlay(&Overlay { path, base, kept_in }).unwrap();
+            }
+        }
+        let (mut server, (sender, events)) = (Server::new(exports, limits), mpsc::channel());
+        server.on_event = Box::new(move |event| drop(sender.send(event)));
+        Self { server, root, kept, events }
     }
 
     /// Where a path of the made-up host really is.
@@ -82,8 +126,21 @@ impl Client {
         let len = (size_of::<InHeader>() + body.len()) as u32;
         let header = InHeader { len, opcode, unique: 7, nodeid, ..InHeader::default() };
         let mut reply = Vec::new();
-        self.server.serve(&[header.as_bytes(), &body].concat(), &mut reply);
+        let ticket = self.server.serve(&[header.as_bytes(), &body].concat(), &mut reply);
+        if ticket.is_some() {
+            let (len, error) = (size_of::<OutHeader>() as u32, -WAITS.raw_os_error());
+            return OutHeader { len, error, unique: 7 }.as_bytes().to_vec();
+        }
         reply
+    }
+
+    /// The error numbers of the waiting requests that can now be answered.
+    fn resume(&mut self) -> Vec<i32> {
+        self.server.waits.wake();
+        let mut reply = Vec::new();
+        let next =
+            || self.server.resume(&mut reply).map(|_| -parse::<OutHeader>(reply.clone()).error);
+        std::iter::from_fn(next).collect()
     }
 
     fn call(&mut self, opcode: u32, node: u64, parts: &[&[u8]]) -> Result<Vec<u8>> {
@@ -170,6 +227,24 @@ impl Client {
         self.call(FUSE_WRITE, 0, &[request.as_bytes(), data]).map(drop)
     }
 
+    /// Asks for a POSIX lock on the bytes `start..=end`, for a process that is named after its handle.
+    fn lock(&mut self, opcode: u32, fh: u64, kind: i32, (start, end): (u64, u64)) -> Result<()> {
+        let request =
+            LkIn { fh, owner: fh, lk: FileLock { start, end, kind, pid: 1 }, ..LkIn::default() };
+        self.call(opcode, 0, &[request.as_bytes()]).map(drop)
+    }
+
+    fn flock(&mut self, opcode: u32, fh: u64, kind: i32) -> Result<()> {
+        let lk = FileLock { kind, ..FileLock::default() };
+        let request = LkIn { fh, owner: fh, lk, lk_flags: FUSE_LK_FLOCK, padding: 0 };
+        self.call(opcode, 0, &[request.as_bytes()]).map(drop)
+    }
+
+    fn setxattr(&mut self, node: u64, name: &str) -> Result<()> {
+        let request = SetxattrIn { size: 1, flags: 0 };
+        self.call(FUSE_SETXATTR, node, &[request.as_bytes(), &text(name), b"v"]).map(drop)
+    }
+
     fn mkdir(&mut self, parent: u64, name: &str) -> Result<u64> {
         self.entry(FUSE_MKDIR, parent, &[MkdirIn { mode: 0o755, umask: 0 }.as_bytes(), &text(name)])
     }
@@ -202,7 +277,8 @@ impl Client {
         let (mut names, mut offset) = (Vec::new(), 0);
         loop {
             let request = ReadIn { fh, offset, size: 100, ..ReadIn::default() };
-            let reply = self.call(FUSE_READDIR, node, &[request.as_bytes()])?;
+            let reply = self.call(FUSE_READDIR, node, &[request.as_bytes()]);
+            let reply = reply.inspect_err(|_| self.release(fh))?;
             assert!(reply.len() <= 100);
             if reply.is_empty() {
                 break;
@@ -210,7 +286,7 @@ impl Client {
             let mut rest = reply.as_slice();
             while let Ok((entry, after)) = Dirent::read_from_prefix(rest) {
                 let length = entry.namelen as usize;
-                names.push(String::from_utf8(after[..length].to_vec()).unwrap());
+                names.push(after[..length].escape_ascii().to_string());
                 (offset, rest) = (entry.off, &after[length.next_multiple_of(8)..]);
             }
         }
@@ -224,7 +300,9 @@ impl Client {
     fn protected_files(&self) -> BTreeMap<PathBuf, String> {
         let is_protected = |path: &Path| {
             let holds = |(share, _): &&(&str, bool)| path.starts_with(self.host(&share[1..]));
-            !SHARES.iter().rfind(holds).is_some_and(|&(_, is_writable)| is_writable)
+            let home = self.host("work/me/.").into_os_string();
+            path.as_os_str().as_encoded_bytes().starts_with(home.as_encoded_bytes())
+                || !SHARES.iter().rfind(holds).is_some_and(|&(_, is_writable)| is_writable)
         };
         let describe = |(path, status): (PathBuf, fs::Metadata)| {
             let contents = status.is_file().then(|| fs::read(&path).unwrap());
@@ -238,9 +316,10 @@ impl Client {
 
     /// How many descriptors of this process lead into the made-up host.
     fn open_descriptors(&self) -> usize {
-        let root = self.root.path().canonicalize().unwrap();
+        let tops = [&self.root, &self.kept].map(|top| top.path().canonicalize().unwrap());
         let links = fs::read_dir("/proc/self/fd").unwrap().flatten();
-        links.flat_map(|link| fs::read_link(link.path())).filter(|to| to.starts_with(&root)).count()
+        let targets = links.flat_map(|link| fs::read_link(link.path()));
+        targets.filter(|to| tops.iter().any(|top| to.starts_with(top))).count()
     }
 }
 

@@ -6,9 +6,9 @@ use choices::Rng;
 
 use super::*;
 
-const NAMES: [&str; 16] = [
+const NAMES: [&str; 21] = [
     "a", "b", "c", "file", "way", "fixed", "job", "work", "other", "etc", "passwd", "tmp", "proc",
-    "secret", "..", "../etc",
+    "secret", "home", "me", ".ssh", ".cache", ".profile", "..", "../etc",
 ];
 /// However deep a link lies, these stay within the made-up host: a link is made in a share.
 const LINK_TARGETS: [&str; 5] = ["a", "..", "../etc", "../etc/passwd", "../proc/secret"];
@@ -36,7 +36,7 @@ impl Fuzzer {
         let mode = self.rng.u32(..1 << 16) | 0o700;
         let flags = OFlags::from_bits_retain(self.rng.u32(..));
         let (client, rng) = (&mut self.client, &mut self.rng);
-        match rng.u8(..20) {
+        match rng.u8(..25) {
             0..4 => self.nodes.push(client.lookup(node, name)?),
             4 => self.nodes.push(client.mkdir(node, name)?),
             5 => self.nodes.push(client.mknod(node, name, mode)?),
@@ -55,6 +55,17 @@ impl Fuzzer {
                     .setattr(node, SetattrIn { valid, fh, size, mode, ..SetattrIn::default() })?;
             }
             17 => client.forget(node, rng.u64(..2)),
+            18 => {
+                let (opcode, kind) = (rng.u32(FUSE_GETLK..=FUSE_SETLKW), rng.i32(0..3));
+                client.lock(opcode, fh, kind, (rng.u64(..8), rng.u64(..8)))?;
+            }
+            19 => client.flock(rng.u32(FUSE_SETLK..=FUSE_SETLKW), fh, rng.i32(0..3))?,
+            20 => drop(client.resume()),
+            21 => client.setxattr(node, "user.a")?,
+            22 => {
+                let is_named_twice = client.list(node)?.windows(2).any(|pair| pair[0] == pair[1]);
+                assert!(!is_named_twice);
+            }
             _ => self.send_noise(node, fh),
         }
         Ok(())
@@ -79,8 +90,19 @@ impl Fuzzer {
 pub fn fuzz(input: &[u8]) -> usize {
     let mut client = Client::with(&SHARES, LIMITS);
     let (before, at_rest) = (client.protected_files(), client.open_descriptors());
-    let files_before = all_files(client.root.path()).len();
-    let starts = ["work", "work/way", "work/way/fixed", "other", "tmp/way/job", "etc/passwd"];
+    let files_before = all_files(client.root.path()).len() + all_files(client.kept.path()).len();
+    let starts = [
+        "work",
+        "work/way",
+        "work/way/fixed",
+        "other",
+        "tmp/way/job",
+        "etc/passwd",
+        "tmp",
+        "home",
+        "home/a",
+        "work/me",
+    ];
     let nodes = starts.iter().map(|path| client.node(path)).chain([ROOT_ID]).collect();
     let mut fuzzer = Fuzzer { client, rng: Rng::from_bytes(input), nodes, handles: vec![0] };
     while fuzzer.rng.has_input() {
@@ -90,7 +112,7 @@ pub fn fuzz(input: &[u8]) -> usize {
     let client = fuzzer.client;
     assert_eq!(client.protected_files(), before);
     assert!(client.open_descriptors() - at_rest <= LIMITS.descriptors);
-    let files = all_files(client.root.path());
+    let files = [all_files(client.root.path()), all_files(client.kept.path())].concat();
     for (path, status) in &files {
         let kind = status.file_type();
         assert!(!kind.is_char_device() && !kind.is_block_device(), "{path:?}");
