@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use xsave::Avx512Layout;
+
 use crate::Register::{self, Eax, Ebx, Ecx, Edx};
 use crate::{Registers, leaf};
 
@@ -23,7 +25,8 @@ macro_rules! features {
         }
 
         impl Feature {
-            const ALL: &[Self] = &[$(Self::$variant,)*];
+            /// Every feature.
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
 
             /// The feature's name in the manual.
             pub fn name(self) -> &'static str {
@@ -70,6 +73,33 @@ features! {
     Lzcnt "LZCNT": (EXTENDED_SIGNATURE, 0) Ecx[5],
     GigabytePages "1-GByte pages": (EXTENDED_SIGNATURE, 0) Edx[26],
     Rdtscp "RDTSCP": (EXTENDED_SIGNATURE, 0) Edx[27],
+    Sse4a "SSE4A": (EXTENDED_SIGNATURE, 0) Ecx[6],
+    Rdseed "RDSEED": (EXTENDED_FEATURES, 0) Ebx[18],
+    Clflushopt "CLFLUSHOPT": (EXTENDED_FEATURES, 0) Ebx[23],
+    Clwb "CLWB": (EXTENDED_FEATURES, 0) Ebx[24],
+    Gfni "GFNI": (EXTENDED_FEATURES, 0) Ecx[8],
+    Vaes "VAES": (EXTENDED_FEATURES, 0) Ecx[9],
+    Vpclmulqdq "VPCLMULQDQ": (EXTENDED_FEATURES, 0) Ecx[10],
+    Movdiri "MOVDIRI": (EXTENDED_FEATURES, 0) Ecx[27],
+    Serialize "SERIALIZE": (EXTENDED_FEATURES, 0) Edx[14],
+    AvxVnni "AVX-VNNI": (EXTENDED_FEATURES, 1) Eax[4],
+    AvxIfma "AVX-IFMA": (EXTENDED_FEATURES, 1) Eax[23],
+    AvxVnniInt8 "AVX-VNNI-INT8": (EXTENDED_FEATURES, 1) Edx[4],
+    AvxNeConvert "AVX-NE-CONVERT": (EXTENDED_FEATURES, 1) Edx[5],
+    Avx512f "AVX512F": (EXTENDED_FEATURES, 0) Ebx[16],
+    Avx512dq "AVX512DQ": (EXTENDED_FEATURES, 0) Ebx[17],
+    Avx512Ifma "AVX512_IFMA": (EXTENDED_FEATURES, 0) Ebx[21],
+    Avx512cd "AVX512CD": (EXTENDED_FEATURES, 0) Ebx[28],
+    Avx512bw "AVX512BW": (EXTENDED_FEATURES, 0) Ebx[30],
+    Avx512vl "AVX512VL": (EXTENDED_FEATURES, 0) Ebx[31],
+    Avx512Vbmi "AVX512_VBMI": (EXTENDED_FEATURES, 0) Ecx[1],
+    Avx512Vbmi2 "AVX512_VBMI2": (EXTENDED_FEATURES, 0) Ecx[6],
+    Avx512Vnni "AVX512_VNNI": (EXTENDED_FEATURES, 0) Ecx[11],
+    Avx512Bitalg "AVX512_BITALG": (EXTENDED_FEATURES, 0) Ecx[12],
+    Avx512Vpopcntdq "AVX512_VPOPCNTDQ": (EXTENDED_FEATURES, 0) Ecx[14],
+    Avx512Vp2intersect "AVX512_VP2INTERSECT": (EXTENDED_FEATURES, 0) Edx[8],
+    Avx512Fp16 "AVX512_FP16": (EXTENDED_FEATURES, 0) Edx[23],
+    Avx512Bf16 "AVX512_BF16": (EXTENDED_FEATURES, 1) Eax[5],
 }
 
 impl Feature {
@@ -91,7 +121,12 @@ impl Feature {
         match self {
             Self::Avx | Self::Xsavec => Some(Self::Xsave),
             Self::Xsaves => Some(Self::Xsavec),
-            Self::Avx2 | Self::Fma | Self::F16c => Some(Self::Avx),
+            Self::Avx2 | Self::Fma | Self::F16c | Self::Vaes | Self::Vpclmulqdq => Some(Self::Avx),
+            Self::AvxVnni | Self::AvxIfma | Self::AvxVnniInt8 | Self::AvxNeConvert => {
+                Some(Self::Avx2)
+            }
+            Self::Avx512f => Some(Self::Avx2),
+            _ if self.name().starts_with("AVX512") => Some(Self::Avx512f),
             _ => None,
         }
     }
@@ -114,17 +149,52 @@ impl fmt::Display for Feature {
 pub struct Features(u64);
 
 impl Features {
+    /// This bit of the set says that its AVX-512 state lies as AMD has it.
+    const AMD_LAYOUT: u64 = 1 << 63;
+
     /// The features that need nothing from the host: the XSAVE family and the system features.
     pub fn baseline() -> Self {
         Feature::BASELINE.iter().fold(Self(0), |set, &feature| set.with(feature))
     }
 
-    /// Every feature that a model can offer.
+    /// Every feature that a model can offer, apart from AVX-512.
     pub fn all() -> Self {
+        Self::all_with_avx512().without(Feature::Avx512f)
+    }
+
+    /// Every feature that a model can offer, with Intel's layout of the AVX-512 state.
+    pub fn all_with_avx512() -> Self {
         Feature::ALL.iter().fold(Self(0), |set, &feature| set.with(feature))
     }
 
-    /// The baseline, and the features whose instructions this host can run for the guest.
+    /// As [`host`](Self::host), with AVX-512 too if this host has all of x86-64-v4. Whoever emulates
+    /// XSAVE must then know of that state.
+    #[cfg(target_arch = "x86_64")]
+    pub fn host_with_avx512() -> Self {
+        let layout = Avx512Layout([5, 6, 7].map(|n| host_cpuid(leaf::XSAVE, n).ebx as usize));
+        let is_v4 = is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl");
+        let found = Self::host().0 | Self::all_with_avx512().supported_by(host_cpuid).0;
+        match layout {
+            Avx512Layout::INTEL if is_v4 => Self(found),
+            Avx512Layout::AMD if is_v4 => Self(found | Self::AMD_LAYOUT),
+            _ => Self::host(),
+        }
+    }
+
+    /// Where the standard format has the AVX-512 state, if the set has that.
+    pub fn avx512_layout(self) -> Option<Avx512Layout> {
+        let is_amd = self.0 & Self::AMD_LAYOUT != 0;
+        self.has(Feature::Avx512f).then_some(if is_amd {
+            Avx512Layout::AMD
+        } else {
+            Avx512Layout::INTEL
+        })
+    }
+
+    /// The baseline, and the features whose instructions this host can run for the guest, apart from
+    /// AVX-512.
     #[cfg(target_arch = "x86_64")]
     pub fn host() -> Self {
         let mut host = Self::all().supported_by(host_cpuid);

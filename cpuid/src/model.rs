@@ -2,6 +2,7 @@
 
 use std::ops::RangeInclusive;
 
+use crate::features::Flag;
 use crate::{
     CpuidTable, Feature, Features, Finding, Microarchitecture, Override, PmuModel, Processor,
     Registers, Severity, leaf,
@@ -135,14 +136,19 @@ impl CpuModel {
         const EDX: u32 =
             bits(&[0, 2, 3, 4, 5, 6, 7, 8, 9, 11, 12, 13, 14, 15, 16, 19, 23, 24, 25, 26]);
         const HTT: u32 = 1 << 28;
+        const DTES64: u32 = 1 << 2;
+        const DEBUG_STORE: u32 = 1 << 21;
         *table.edit(leaf::FEATURES, 0) = Registers {
             eax: match self.pmu.microarchitecture() {
                 Microarchitecture::Generic => GENERIC_SIGNATURE,
                 Microarchitecture::SapphireRapids => SAPPHIRE_RAPIDS_SIGNATURE,
             },
             ebx: self.apic_ids().min(0xFF) << 16 | (CACHE_LINE / 8) << 8,
-            ecx: ECX | leaf::HYPERVISOR_PRESENT | flag(self.pmu.has_counters(), leaf::PDCM),
-            edx: EDX | flag(self.vcpus > 1, HTT),
+            ecx: ECX
+                | leaf::HYPERVISOR_PRESENT
+                | flag(self.pmu.has_counters(), leaf::PDCM)
+                | flag(self.pmu.has_pebs(), DTES64),
+            edx: EDX | flag(self.vcpus > 1, HTT) | flag(self.pmu.has_pebs(), DEBUG_STORE),
         };
     }
 
@@ -185,6 +191,10 @@ impl CpuModel {
         const FCS_FDS_DEPRECATED: u32 = 1 << 13;
         const ARCH_CAPABILITIES: u32 = 1 << 29;
         let registers = table.edit(leaf::EXTENDED_FEATURES, 0);
+        let is_here = |flag: &Flag| flag.leaf == leaf::EXTENDED_FEATURES;
+        let subleaves =
+            self.features.iter().map(Feature::flag).filter(is_here).map(|flag| flag.subleaf);
+        registers.eax = subleaves.max().unwrap_or(0);
         registers.ebx = TSC_ADJUST | FCS_FDS_DEPRECATED;
         registers.edx = ARCH_CAPABILITIES | flag(self.pmu.has_lbr(), leaf::HAS_ARCH_LBR);
     }
@@ -230,9 +240,17 @@ impl CpuModel {
             let avx = table.edit(leaf::XSAVE, leaf::AVX_COMPONENT);
             (avx.eax, avx.ebx) = (xsave::AVX_AREA.len() as u32, xsave::AVX_AREA.start as u32);
         }
-        let size = xsave::standard_size(xcr0) as u32;
+        let mut size = xsave::standard_size(xcr0) as u32;
+        if let Some(layout) = self.features.avx512_layout() {
+            for ((component, bytes), offset) in xsave::AVX512_PARTS.into_iter().zip(layout.0) {
+                let part = table.edit(leaf::XSAVE, component.ilog2());
+                (part.eax, part.ebx) = (bytes.len() as u32, offset as u32);
+                (xcr0, size) = (xcr0 | component, part.ebx + part.eax);
+            }
+        }
+        let compacted = xsave::compacted_size(xcr0, 0) as u32;
         *table.edit(leaf::XSAVE, 0) = Registers { eax: xcr0 as u32, ebx: size, ecx: size, edx: 0 };
-        table.edit(leaf::XSAVE, 1).ebx = flag(self.features.has(Feature::Xsavec), size);
+        table.edit(leaf::XSAVE, 1).ebx = flag(self.features.has(Feature::Xsavec), compacted);
         if self.pmu.has_lbr_xsave() {
             table.edit(leaf::XSAVE, 1).ecx = leaf::XSS_LBR;
             let lbr = table.edit(leaf::XSAVE, leaf::LBR_COMPONENT);

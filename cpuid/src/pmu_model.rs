@@ -29,6 +29,7 @@ pub struct PmuModel {
     /// Zero without Architectural LBR.
     lbr_depth: usize,
     lbr_xsave: bool,
+    pebs: bool,
     microarchitecture: Microarchitecture,
     fault: Option<Fault>,
 }
@@ -46,6 +47,18 @@ impl PmuModel {
     pub fn with_lbr(self, depth: usize, has_xsave: bool) -> Option<Self> {
         let is_valid = self.counters && DEPTHS.contains(&depth);
         is_valid.then_some(Self { lbr_depth: depth, lbr_xsave: has_xsave, ..self })
+    }
+
+    /// The same PMU with or without precise events, if it has counters. A parsed model has none,
+    /// since their records need the executor's help: see `Vpmu::write_pebs`.
+    #[must_use]
+    pub fn with_pebs(self, has_pebs: bool) -> Self {
+        Self { pebs: has_pebs && self.counters, ..self }
+    }
+
+    /// Whether there is PEBS, with its debug store.
+    pub fn has_pebs(&self) -> bool {
+        self.pebs
     }
 
     /// Whether there is a PMU at all.

@@ -160,6 +160,14 @@ impl CpuidTable {
         u64::from(main.edx) << 32 | u64::from(main.eax)
     }
 
+    /// Where the standard format has the AVX-512 state, if XCR0 can enable that and it fits in an area.
+    pub fn avx512_layout(&self) -> Option<xsave::Avx512Layout> {
+        let layout =
+            xsave::Avx512Layout([5, 6, 7].map(|n| self.stored(leaf::XSAVE, n).ebx as usize));
+        let fits = layout.0.iter().all(|offset| offset + 1024 <= xsave::MAX_AREA_SIZE);
+        (self.supported_xcr0() & xsave::AVX512 == xsave::AVX512 && fits).then_some(layout)
+    }
+
     /// A leaf as it is stored. One that is absent reads as zero.
     pub(crate) fn stored(&self, leaf: u32, subleaf: u32) -> Registers {
         self.get(leaf, subleaf).unwrap_or_default()

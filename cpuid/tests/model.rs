@@ -15,7 +15,7 @@ fn leaf(table: &CpuidTable, leaf: u32, subleaf: u32) -> [u32; 4] {
 #[test]
 fn the_pmu_leaves_are_pinned() {
     let table = table("lbr", Features::all());
-    assert_eq!(leaf(&table, 0x7, 0)[3], 0x2008_0000);
+    assert_eq!(leaf(&table, 0x7, 0)[3], 0x2008_4000);
     assert_eq!(leaf(&table, 0xA, 0), [0x0730_0805, 0x58, 7, 0x8603]);
     assert_eq!(leaf(&table, 0xD, 0), [7, 576, 832, 0]);
     assert_eq!(leaf(&table, 0xD, 1), [0xA, 576, 0x8000, 0]);

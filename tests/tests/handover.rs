@@ -13,11 +13,13 @@ fn prepare(branch_rounds: u32, period: u32, hazards: &[&str]) -> Scratch {
     perf::build_branches(&scratch);
     perf::build_chains(&scratch);
     perf::build_counted_loop(&scratch);
+    perf::build_stalls(&scratch);
     scratch.compile("hazards.c", &["-O1"]);
     let record = "perf record -N -B --no-bpf-event -e cycles:u";
     let mut script = [
         ("record", format!("{record} -c {period} -j any,u,save_type -o branches.data ./branches {branch_rounds}")),
         ("chains", format!("taskset 1 {record} -c 20011 --call-graph lbr -o chains.data ./chains 50")),
+        ("blocking", perf::blocking_script(1500, period)),
         ("exact", perf::count_loop_script(&perf::LOOP_EVENTS[..2])),
         ("cycles", "perf stat -x, -e cycles ./branches 10".to_owned()),
     ]
@@ -40,6 +42,7 @@ fn check(scratch: &Scratch, hazards: &[&str]) -> (String, Stats) {
     perf::assert_true_branches(&scratch.join("branches"), &scratch.join("branches.data"), 32);
     perf::assert_true_call_chains(&scratch.join("chains"), &scratch.join("chains.data"));
     perf::assert_exact_counts(&step("exact"), &perf::LOOP_EVENTS[..2]);
+    perf::assert_blocking_is_fair(&step("blocking"));
     let cycles = perf::stat_count(&step("cycles").success().stderr(), "cycles");
     assert!(cycles[0] > 100_000, "{cycles:?}");
 
@@ -86,7 +89,7 @@ fn kvm_with_2_vcpus() {
 fn with_the_stand_in(series: Series, cpus: &str) {
     let (kernel, _) = (need!(Kernel::find(series)), need!(tool("perf")));
     let hazards = [HAZARDS.as_slice(), &["snapshot"]].concat();
-    let scratch = prepare(300, 1_000_003, &hazards);
+    let scratch = prepare(1200, 1_000_003, &hazards);
     Vm::linux(&kernel)
         .args(["--accel", "stand-in", "--vpmu", "lbr", "--cpus", cpus])
         .args(["--stats-json", "stats.json"])

@@ -185,7 +185,7 @@ fn sapphire_rapids_events_work_by_name() {
     perf::assert_exact_counts(&run.step("stat"), &EVENTS);
     run.step("defaults").success().stderr_has("instructions");
     workloads.assert_branches(&run, 32);
-    assert!(!run.step("precise").status().success(), "there is no PEBS, so :pp must be refused");
+    run.step("precise").success();
 }
 
 /// Every record ends in the kernel, and every call at the start of one of its functions.

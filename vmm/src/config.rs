@@ -24,7 +24,7 @@ const MIN_FOLLOWED_MEMORY: u64 = 256 << 20;
 #[derive(Clone, Debug, Args)]
 pub struct MachineConfig {
     /// The guest's PMU: off, counters or lbr[,depth=8|16|24|32][,xsave=on|off][,mode=sampled|exact]
-    /// [,model=generic|sapphirerapids][,fault=NAME]
+    /// [,model=generic|sapphirerapids][,pebs=on|off][,fault=NAME]
     #[arg(long, value_name = "PMU", default_value = "off")]
     pub vpmu: PmuConfig,
 

@@ -21,7 +21,7 @@ pub fn run() -> Result<Ending> {
 
 fn report(out: &mut impl Write) -> io::Result<()> {
     let brand = raw_cpuid::CpuId::new().get_processor_brand_string();
-    let offered: Vec<_> = Features::host().iter().map(Feature::name).collect();
+    let offered: Vec<_> = Features::host_with_avx512().iter().map(Feature::name).collect();
     writeln!(out, "Host")?;
     row(out, "processor", brand.as_ref().map_or("unknown", |brand| brand.as_str().trim()))?;
     let mut label = "guest features";
@@ -105,7 +105,8 @@ fn describe(out: &mut impl Write, host: &HostKvm) -> io::Result<()> {
     row(out, "RDPMC", either(faults, "raises #GP, which the engine takes back", "not caught"))?;
     row(out, "watchpoints", either(found.runs_watchpoints, "work", "fire only in the engine"))?;
     row(out, "cost of an exit", &format!("{:.1} µs", found.round_trip.as_secs_f64() * 1e6))?;
-    let withheld = Features::host().iter().filter(|&feature| !host.features.has(feature));
+    let withheld =
+        Features::host_with_avx512().iter().filter(|&feature| !host.features.has(feature));
     let withheld: Vec<_> = withheld.map(Feature::name).collect();
     if !withheld.is_empty() {
         row(out, "features withheld", &withheld.join(" "))?;

@@ -6,7 +6,10 @@ use std::str::FromStr;
 
 use anyhow::anyhow;
 use clap::ValueEnum;
-use cpuid::{CpuModel, CpuidTable, MAX_VCPUS, ModelError, Override, ParsePmuModelError, PmuModel};
+use cpuid::{
+    CpuModel, CpuidTable, Feature, Features, MAX_VCPUS, ModelError, Override, ParsePmuModelError,
+    PmuModel,
+};
 use devices::virtio::net::Mac;
 
 use handover::Mode;
@@ -36,6 +39,15 @@ impl MachineSpec {
     /// Whether a core cycle is a tick of run time, and not an instruction.
     pub fn cycles_are_time(&self) -> bool {
         self.vpmu.mode == Mode::Sampled && self.accel != Accel::Soft
+    }
+
+    /// Those of the `available` features that the guest gets. Staged XSAVE sizes mean the same on
+    /// every host, so a guest that has any gets no AVX-512.
+    pub fn offer(&self, available: Features) -> Features {
+        match self.unstageable_under_kvm() {
+            Some(_) => available.without(Feature::Avx512f),
+            None => available,
+        }
     }
 
     /// The option, if any, that asks for something which KVM would undo.
@@ -99,12 +111,18 @@ impl FromStr for PmuConfig {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let is_mode = |word: &&str| word.split('=').next() == Some("mode");
-        let (modes, rest): (Vec<_>, Vec<_>) = text.split(',').partition(is_mode);
+        let has_key = |key| move |word: &&str| word.split('=').next() == Some(key);
+        let (modes, rest): (Vec<_>, Vec<_>) = text.split(',').partition(has_key("mode"));
+        let (pebs, rest): (Vec<_>, Vec<_>) = rest.into_iter().partition(has_key("pebs"));
         let model: PmuModel = rest.join(",").parse().map_err(|error| match error {
-            ParsePmuModelError::UnknownOption(_) => format!("{error}, as well as mode"),
+            ParsePmuModelError::UnknownOption(_) => format!("{error}, as well as mode and pebs"),
             error => error.to_string(),
         })?;
+        let model = model.with_pebs(match pebs[..] {
+            [] | ["pebs=on"] => true,
+            ["pebs=off"] => false,
+            _ => return Err("give pebs once, as pebs=on or pebs=off".into()),
+        });
         let mode = match modes[..] {
             [] => Mode::default(),
             [_] if !model.has_counters() => {

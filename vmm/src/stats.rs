@@ -91,7 +91,7 @@ impl fmt::Display for Report {
         for (label, count) in
             exits.into_iter().chain(reasons).chain(traps).chain(self.counts.rows())
         {
-            writeln!(f, "{label:<28}{count:>14}")?;
+            writeln!(f, "{label:<30}{count:>12}")?;
         }
         writeln!(f, "{:<28}{:>14.3} s", "time in native execution", self.native_seconds)?;
         writeln!(f, "{:<28}{:>14.3} s", "time in vCPU switches", self.switch_seconds)?;

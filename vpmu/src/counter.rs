@@ -65,6 +65,12 @@ impl Program {
         }
     }
 
+    /// The unit mask and event select that IA32_PERFEVTSELx enables, if we cannot measure that.
+    pub fn unknown_event(select: u64) -> Option<u16> {
+        let is_known = Event::decode(select as u8, (select >> 8) as u8).is_some();
+        Some(select as u16).filter(|&event| event != 0 && select & EN != 0 && !is_known)
+    }
+
     /// Decodes the field of IA32_FIXED_CTR_CTRL in the low four bits of `control`.
     pub fn fixed(index: usize, control: u64) -> Self {
         Self {
@@ -115,6 +121,8 @@ pub struct Counter {
     pub program: Program,
     /// Whether the condition held in the last cycle, for edge detection.
     pub asserted: bool,
+    /// Its overflow writes a precise record.
+    pub is_precise: bool,
 }
 
 impl Counter {
@@ -146,7 +154,7 @@ impl Counter {
                     }
                 }
             }
-            _ if !self.program.interrupts => {}
+            _ if !self.program.interrupts && !self.is_precise => {}
             Condition::With(event) => headroom.limit(event, until_overflow),
             Condition::Without(_) => headroom.limit(Event::Cycles, until_overflow),
         }

@@ -37,6 +37,7 @@ mod faults;
 mod image;
 mod lbr;
 pub mod msr;
+mod pebs;
 mod perfmon;
 mod pmu;
 
@@ -44,6 +45,7 @@ pub use branch::{Branch, BranchKind, Ring};
 pub use events::Events;
 pub use image::LbrImage;
 pub use lbr::{LbrEntry, LbrStack};
+pub use pebs::{DebugStore, PebsContext};
 pub use pmu::{Statistics, Vpmu};
 
 /// The access raises #GP(0) in the guest, and changes nothing.

@@ -32,6 +32,12 @@ pub const IA32_PERF_GLOBAL_STATUS_RESET: u32 = 0x390;
 pub const IA32_PERF_GLOBAL_STATUS_SET: u32 = 0x391;
 /// Which counters are programmed. Read-only.
 pub const IA32_PERF_GLOBAL_INUSE: u32 = 0x392;
+/// Which counters write a precise record when they overflow.
+pub const IA32_PEBS_ENABLE: u32 = 0x3F1;
+/// The groups that an adaptive record has.
+pub const MSR_PEBS_DATA_CFG: u32 = 0x3F2;
+/// The linear address of the debug store's management area.
+pub const IA32_DS_AREA: u32 = 0x600;
 /// General counter 0, for writes of the full width.
 pub const IA32_A_PMC0: u32 = 0x4C1;
 /// The supervisor state components that XSAVES manages.
@@ -72,8 +78,10 @@ pub(crate) const RANGES: &[Range<u32>] = &[
     FIXED_COUNTERS,
     block(IA32_PERF_CAPABILITIES, 1),
     IA32_FIXED_CTR_CTRL..IA32_PERF_GLOBAL_INUSE + 1,
+    block(IA32_PEBS_ENABLE, 2),
     block(MSR_PEBS_LD_LAT_THRESHOLD, 2),
     FULL_WIDTH_COUNTERS,
+    block(IA32_DS_AREA, 1),
     block(IA32_XSS, 1),
     LBR_INFOS,
     block(IA32_LBR_CTL, 2),
@@ -90,6 +98,7 @@ const fn block(first: u32, count: usize) -> Range<u32> {
 pub(crate) enum Msr {
     Perfmon(PerfmonMsr),
     Lbr(LbrMsr),
+    Pebs(PebsMsr),
     Extra(usize),
     DebugControl,
     Capabilities,
@@ -108,6 +117,13 @@ pub(crate) enum PerfmonMsr {
     GlobalStatusReset,
     GlobalStatusSet,
     GlobalInUse,
+    PebsEnable,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum PebsMsr {
+    Area,
+    Configuration,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -140,6 +156,9 @@ impl Msr {
             IA32_PERF_GLOBAL_STATUS_RESET => Self::Perfmon(P::GlobalStatusReset),
             IA32_PERF_GLOBAL_STATUS_SET => Self::Perfmon(P::GlobalStatusSet),
             IA32_PERF_GLOBAL_INUSE => Self::Perfmon(P::GlobalInUse),
+            IA32_PEBS_ENABLE => Self::Perfmon(P::PebsEnable),
+            MSR_PEBS_DATA_CFG => Self::Pebs(PebsMsr::Configuration),
+            IA32_DS_AREA => Self::Pebs(PebsMsr::Area),
             IA32_LBR_CTL => Self::Lbr(L::Control),
             IA32_LBR_DEPTH => Self::Lbr(L::Depth),
             IA32_LER_FROM_IP => Self::Lbr(L::LastEvent(Field::From)),

@@ -5,14 +5,14 @@ use cpuid::PmuModel;
 use crate::counter::{Counter, Program, VALUE_MASK};
 use crate::events::Event;
 use crate::msr::{MAX_FIXED_COUNTERS, MAX_GENERAL_COUNTERS, PerfmonMsr};
-use crate::{Events, GeneralProtection, Ring, checked};
+use crate::{Events, GeneralProtection, Ring, checked, flag};
 
 // IA32_PERF_GLOBAL_STATUS. General counter n has bit n, and fixed counter n has bit 32 + n.
 const FIRST_FIXED_BIT: usize = 32;
 pub const LBR_FRZ: u64 = 1 << 58;
 pub const CTR_FRZ: u64 = 1 << 59;
 const OVF_UNCORE: u64 = 1 << 61;
-const OVF_BUFFER: u64 = 1 << 62;
+pub const OVF_BUFFER: u64 = 1 << 62;
 const COND_CHANGED: u64 = 1 << 63;
 /// IA32_PERF_GLOBAL_INUSE.
 const PMI_IN_USE: u64 = 1 << 63;
@@ -20,6 +20,9 @@ const PMI_IN_USE: u64 = 1 << 63;
 /// All of IA32_PERFEVTSELx. AnyThread is accepted and changes nothing: each core has one thread.
 const EVENT_SELECT_BITS: u64 = 0xFFFF_FFFF;
 const FIXED_CONTROL_WIDTH: usize = 4;
+/// The bits that ask for adaptive records: one in an event select, and one for each fixed counter.
+const ADAPTIVE: u64 = 1 << 34;
+const FIXED_ADAPTIVE: u64 = 0x1111 << 32;
 /// The bit of RDPMC's operand that selects the fixed-function counters.
 const RDPMC_FIXED: u32 = 1 << 30;
 
@@ -28,6 +31,10 @@ const RDPMC_FIXED: u32 = 1 << 30;
 pub struct Perfmon {
     general_count: usize,
     fixed_count: usize,
+    has_pebs: bool,
+    pebs_enable: u64,
+    /// The precise counters that have overflowed and have no record yet, as bits of the global MSRs.
+    pub pebs_due: u64,
     /// The general counters, then the fixed ones.
     counters: [Counter; MAX_GENERAL_COUNTERS + MAX_FIXED_COUNTERS],
     event_selects: [u64; MAX_GENERAL_COUNTERS],
@@ -57,6 +64,9 @@ impl Perfmon {
         Self {
             general_count: model.general_counters(),
             fixed_count: model.fixed_counters(),
+            has_pebs: model.has_pebs(),
+            pebs_enable: 0,
+            pebs_due: 0,
             counters: Default::default(),
             event_selects: Default::default(),
             fixed_control: 0,
@@ -80,6 +90,7 @@ impl Perfmon {
             PerfmonMsr::GlobalControl => self.global_control,
             PerfmonMsr::GlobalStatusReset | PerfmonMsr::GlobalStatusSet => 0,
             PerfmonMsr::GlobalInUse => self.in_use(),
+            PerfmonMsr::PebsEnable => self.pebs_enable,
         })
     }
 
@@ -96,12 +107,14 @@ impl Perfmon {
                 self.counters[self.fixed(n)?].value = checked(value, VALUE_MASK)?
             }
             PerfmonMsr::EventSelect(n) => {
-                self.event_selects[self.general(n)?] = checked(value, EVENT_SELECT_BITS)?;
+                self.event_selects[self.general(n)?] =
+                    checked(value, EVENT_SELECT_BITS | flag(self.has_pebs, ADAPTIVE))?;
                 self.counters[n].set_program(Program::general(value));
             }
             PerfmonMsr::FixedControl => {
-                self.fixed_control =
-                    checked(value, low_bits(FIXED_CONTROL_WIDTH * self.fixed_count))?;
+                let fields = low_bits(FIXED_CONTROL_WIDTH * self.fixed_count);
+                let adaptive = flag(self.has_pebs, FIXED_ADAPTIVE & fields << 32);
+                self.fixed_control = checked(value, fields | adaptive)?;
                 for (n, counter) in self.counters[MAX_GENERAL_COUNTERS..].iter_mut().enumerate() {
                     counter.set_program(Program::fixed(n, value >> (FIXED_CONTROL_WIDTH * n)));
                 }
@@ -111,6 +124,12 @@ impl Perfmon {
                 self.global_status &= !checked(value, status_bits | COND_CHANGED)?
             }
             PerfmonMsr::GlobalStatusSet => self.global_status |= checked(value, status_bits)?,
+            PerfmonMsr::PebsEnable => {
+                self.pebs_enable = checked(value, self.counter_bits())?;
+                for (slot, counter) in self.counters.iter_mut().enumerate() {
+                    counter.is_precise = value & global_bit(slot) != 0;
+                }
+            }
             PerfmonMsr::GlobalStatus | PerfmonMsr::GlobalInUse => return Err(GeneralProtection),
         }
         self.update_running();
@@ -140,13 +159,35 @@ impl Perfmon {
             let counter = &mut self.counters[slot];
             if counter.advance(ring, events) {
                 self.global_status |= global_bit(slot);
+                self.pebs_due |= flag(counter.is_precise, global_bit(slot));
                 interrupt |= counter.program.interrupts;
             }
         }
         interrupt
     }
 
-    /// Sets `LBR_FRZ`, `CTR_FRZ` or both.
+    /// Whether any of `counters`, which are bits of the global MSRs, asks for adaptive records.
+    pub fn is_adaptive(&self, counters: u64) -> bool {
+        (0..self.counters.len()).filter(|&slot| counters & global_bit(slot) != 0).any(|slot| {
+            match slot.checked_sub(MAX_GENERAL_COUNTERS) {
+                Some(n) => self.fixed_control >> (32 + FIXED_CONTROL_WIDTH * n) & 1 != 0,
+                None => self.event_selects[slot] & ADAPTIVE != 0,
+            }
+        })
+    }
+
+    /// `counters` have had their record. Each goes on from what `reset` gives for its slot, with
+    /// what it has counted since it overflowed.
+    pub fn reload(&mut self, counters: u64, mut reset: impl FnMut(usize) -> u64) {
+        self.global_status &= !counters;
+        for (slot, counter) in self.counters.iter_mut().enumerate() {
+            if counters & global_bit(slot) != 0 {
+                counter.value = ((reset(slot) & VALUE_MASK) + counter.value).min(VALUE_MASK);
+            }
+        }
+    }
+
+    /// Sets `LBR_FRZ`, `CTR_FRZ` or `OVF_BUFFER`.
     pub fn freeze(&mut self, bits: u64) {
         self.global_status |= bits;
         self.update_running();

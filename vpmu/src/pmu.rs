@@ -5,9 +5,11 @@ use std::ops::Range;
 use cpuid::{Microarchitecture, PmuModel};
 use xsave::{Fault, LbrComponent};
 
+use crate::counter::Program;
 use crate::extra::ExtraRegisters;
-use crate::msr::{self, Msr};
-use crate::perfmon::{CTR_FRZ, LBR_FRZ, Perfmon};
+use crate::msr::{self, Msr, PerfmonMsr};
+use crate::pebs::{self, DebugStore, Pebs, PebsContext};
+use crate::perfmon::{CTR_FRZ, LBR_FRZ, OVF_BUFFER, Perfmon};
 use crate::{Branch, BranchKind, Events, GeneralProtection, LbrStack, Ring, checked, faults, flag};
 
 // IA32_DEBUGCTL.
@@ -20,6 +22,8 @@ const FREEZE_PERFMON_ON_PMI: u64 = 1 << 12;
 // IA32_PERF_CAPABILITIES.
 const ARCH_LBR_FORMAT: u64 = 0x3F;
 const FW_WRITE: u64 = 1 << 13;
+/// Records follow their instruction, hold the registers, are in format 4 and can be adaptive.
+const PEBS_CAPABILITIES: u64 = 1 << 6 | 1 << 7 | 4 << 8 | 1 << 14;
 
 /// What a guest has done with its PMU since it was made.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -27,6 +31,8 @@ const FW_WRITE: u64 = 1 << 13;
 pub struct Statistics {
     /// PMIs raised.
     pub pmis: u64,
+    /// Precise records that were due, whether or not there was room for them.
+    pub pebs_records: u64,
     /// XSAVES instructions that asked for the LBR state.
     pub xsaves: u64,
     /// XRSTORS instructions that asked for the LBR state.
@@ -45,6 +51,7 @@ pub struct Vpmu {
     model: PmuModel,
     perfmon: Perfmon,
     lbr: LbrStack,
+    pebs: Pebs,
     extra: ExtraRegisters,
     debug_control: u64,
     xss: u64,
@@ -58,6 +65,7 @@ impl Vpmu {
             model: *model,
             perfmon: Perfmon::new(model),
             lbr: LbrStack::new(model),
+            pebs: Pebs::default(),
             extra: ExtraRegisters::default(),
             debug_control: 0,
             xss: 0,
@@ -85,9 +93,12 @@ impl Vpmu {
         match self.decode(msr)? {
             Msr::Perfmon(msr) => self.perfmon.read(msr),
             Msr::Lbr(msr) => self.lbr.read(msr),
+            Msr::Pebs(msr) => Ok(self.pebs.read(msr)),
             Msr::Extra(index) => Ok(self.extra.read(index)),
             Msr::DebugControl => Ok(self.debug_control),
-            Msr::Capabilities => Ok(FW_WRITE | flag(self.model.has_lbr(), ARCH_LBR_FORMAT)),
+            Msr::Capabilities => Ok(FW_WRITE
+                | flag(self.model.has_lbr(), ARCH_LBR_FORMAT)
+                | flag(self.model.has_pebs(), PEBS_CAPABILITIES)),
             Msr::Xss => Ok(self.xss),
         }
     }
@@ -102,6 +113,7 @@ impl Vpmu {
         match msr {
             Msr::Perfmon(msr) => self.perfmon.write(msr, value)?,
             Msr::Lbr(msr) => self.lbr.write(msr, value)?,
+            Msr::Pebs(msr) => self.pebs.write(msr, value)?,
             Msr::Extra(index) => self.extra.write(index, value)?,
             Msr::DebugControl => {
                 let freezes =
@@ -150,6 +162,59 @@ impl Vpmu {
             self.begin_pmi();
         }
         interrupt
+    }
+
+    /// Whether a precise counter has overflowed. Call [`write_pebs`](Self::write_pebs) before the
+    /// next instruction or event.
+    #[inline]
+    pub fn is_pebs_due(&self) -> bool {
+        self.perfmon.pebs_due != 0
+    }
+
+    /// Writes the record that is due, and reloads its counters. On `true`, raise the PMI now.
+    #[must_use]
+    pub fn write_pebs(&mut self, context: &PebsContext, store: &mut impl DebugStore) -> bool {
+        let counters = std::mem::take(&mut self.perfmon.pebs_due);
+        self.statistics.pebs_records += 1;
+        // A buffer that is full or not mapped needs the guest's attention too.
+        let is_full = self.append_pebs(counters, context, store).unwrap_or(true);
+        if is_full {
+            self.perfmon.freeze(OVF_BUFFER);
+            self.begin_pmi();
+        }
+        is_full
+    }
+
+    /// Says whether the buffer has reached its threshold.
+    fn append_pebs(
+        &mut self,
+        counters: u64,
+        context: &PebsContext,
+        store: &mut impl DebugStore,
+    ) -> Option<bool> {
+        let fields = [msr::IA32_LBR_0_FROM_IP, msr::IA32_LBR_0_TO_IP, msr::IA32_LBR_0_INFO];
+        let depth = self.lbr_depth() as u32;
+        let lbr = |age| {
+            fields
+                .map(|first| if age < depth { self.read_msr(first + age).unwrap_or(0) } else { 0 })
+        };
+        let record = self.pebs.record(counters, self.perfmon.is_adaptive(counters), context, lbr);
+        let field = |offset: u64| self.pebs.area.wrapping_add(offset);
+        let index = store.read(field(pebs::INDEX))?;
+        let end = index.checked_add(8 * record.len() as u64)?;
+        (end <= store.read(field(pebs::ABSOLUTE_MAXIMUM))?).then_some(())?;
+        (index..).step_by(8).zip(record).try_for_each(|(at, word)| store.write(at, word))?;
+        store.write(field(pebs::INDEX), end)?;
+        let reset = |slot| store.read(field(pebs::COUNTER_RESETS + 8 * slot as u64)).unwrap_or(0);
+        self.perfmon.reload(counters, reset);
+        Some(end >= store.read(field(pebs::INTERRUPT_THRESHOLD))?)
+    }
+
+    /// The unit mask and event select of the event that a WRMSR of `value` to `msr` enables, if it is
+    /// one that is not counted.
+    pub fn uncounted_event(&self, msr: u32, value: u64) -> Option<u16> {
+        let is_select = matches!(self.decode(msr), Ok(Msr::Perfmon(PerfmonMsr::EventSelect(_))));
+        Program::unknown_event(value).filter(|_| is_select)
     }
 
     /// Whether a branch of this kind that ends in `ring` would touch the stack right now.
@@ -288,6 +353,7 @@ impl Vpmu {
     /// Decodes an MSR that this model has.
     fn decode(&self, msr: u32) -> Result<Msr, GeneralProtection> {
         let exists = |msr: &Msr| match msr {
+            Msr::Pebs(_) | Msr::Perfmon(PerfmonMsr::PebsEnable) => self.model.has_pebs(),
             Msr::Perfmon(_) | Msr::Capabilities => self.model.has_counters(),
             Msr::Lbr(_) => self.model.has_lbr(),
             Msr::Extra(_) => self.model.microarchitecture() == Microarchitecture::SapphireRapids,

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::avx512::{self, AVX512};
 use crate::{LbrComponent, Mode};
 
 /// The x87 component's bit in XCR0 and in the header's bitmaps.
@@ -10,8 +11,6 @@ pub const X87: u64 = 1 << 0;
 pub const SSE: u64 = 1 << 1;
 /// The AVX component's bit.
 pub const AVX: u64 = 1 << 2;
-/// The bits of the three AVX-512 components, which XCR0 has all or none of.
-pub const AVX512: u64 = 0b111 << 5;
 /// The Architectural LBR component's bit, in IA32_XSS.
 pub const LBR: u64 = 1 << 15;
 /// The bit of XCOMP_BV that marks the compacted format.
@@ -36,13 +35,6 @@ pub const MXCSR_MASK: u32 = 0xFFFF;
 /// whatever its bytes hold. MXCSR always counts. After a [`Restore`](crate::Restore), the image
 /// is as valid an operand for the host's own XRSTOR as it was before.
 pub type FpuImage = [u8; FPU_IMAGE_SIZE];
-
-/// The three AVX-512 components, with no gaps between them.
-pub type Avx512Image = [u8; 1600];
-/// The bit of each, and where an [`Avx512Image`] has it: the opmask registers, the upper halves of
-/// ZMM0 to ZMM15, and ZMM16 to ZMM31.
-pub const AVX512_PARTS: [(u64, Range<usize>); 3] =
-    [(1 << 5, 0..64), (1 << 6, 64..576), (1 << 7, 576..1600)];
 
 /// Every component in its initial state.
 pub const INITIAL_FPU: FpuImage = {
@@ -71,25 +63,31 @@ pub const fn lbr_size(depth: usize) -> usize {
     40 + 24 * depth
 }
 
-/// The size of a standard-format area: what CPUID.(0DH,0):EBX reports for this XCR0.
+/// The size of a standard-format area: what CPUID.(0DH,0):EBX reports for this XCR0, if it has no
+/// AVX-512 state.
 pub const fn standard_size(xcr0: u64) -> usize {
     if xcr0 & AVX != 0 { AVX_AREA.end } else { HEADER.end }
 }
 
 /// The size of a compacted area that holds `components`, where component 15 takes `lbr_size` bytes.
 pub const fn compacted_size(components: u64, lbr_size: usize) -> usize {
-    standard_size(components) + if components & LBR != 0 { lbr_size } else { 0 }
+    standard_size(components)
+        + avx512::size(components)
+        + if components & LBR != 0 { lbr_size } else { 0 }
 }
 
 /// Whether XSETBV accepts `value` on a processor whose CPUID.(0DH,0):EDX:EAX is `supported`.
 pub const fn is_valid_xcr0(value: u64, supported: u64) -> bool {
-    value & !supported == 0 && value & X87 != 0 && (value & AVX == 0 || value & SSE != 0)
+    value & !supported == 0
+        && value & X87 != 0
+        && (value & AVX == 0 || value & SSE != 0)
+        && (value & AVX512 == 0 || value & (AVX512 | AVX) == AVX512 | AVX)
 }
 
 /// The bytes of component 15 in a compacted area of this format.
 pub(crate) fn lbr_range(format: u64, lbr: &impl LbrComponent) -> Range<usize> {
-    let start = standard_size(format);
-    start..start + lbr.state_len().min(MAX_AREA_SIZE - FPU_IMAGE_SIZE)
+    let start = compacted_size(format & !LBR, 0);
+    start..start + lbr.state_len().min(MAX_AREA_SIZE - start.max(FPU_IMAGE_SIZE))
 }
 
 /// The bytes of the registers of `components`, each with its component. MXCSR is not among them.

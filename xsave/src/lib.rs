@@ -2,7 +2,8 @@
 //!
 //! The crate knows four state components: x87, SSE, AVX and Architectural LBR (component 15). The
 //! first three live in an [`FpuImage`], a standard-format area such as the host's own XSAVE writes.
-//! The fourth lives behind the [`LbrComponent`] trait.
+//! The fourth lives behind the [`LbrComponent`] trait. A processor with AVX-512 keeps that state in
+//! an [`Avx512Image`], and uses [`Save::with_avx512`] and [`Restore::with_avx512`].
 //!
 //! An instruction runs in two steps, so that an emulator can take every page fault before it
 //! changes anything. [`Save::new`] or [`Restore::new`] works out which bytes of the area the
@@ -32,14 +33,15 @@
 
 #![forbid(unsafe_code)]
 
+mod avx512;
 mod layout;
 mod restore;
 mod save;
 
+pub use avx512::{AVX512, AVX512_PARTS, Avx512Image, Avx512Layout};
 pub use layout::{
-    ALIGNMENT, AVX, AVX_AREA, AVX512, AVX512_PARTS, Avx512Image, COMPACTED, FPU_IMAGE_SIZE,
-    FpuImage, HEADER, INITIAL_FPU, LBR, MAX_AREA_SIZE, MXCSR_MASK, SSE, X87, compacted_size,
-    is_valid_xcr0, lbr_size, standard_size,
+    ALIGNMENT, AVX, AVX_AREA, COMPACTED, FPU_IMAGE_SIZE, FpuImage, HEADER, INITIAL_FPU, LBR,
+    MAX_AREA_SIZE, MXCSR_MASK, SSE, X87, compacted_size, is_valid_xcr0, lbr_size, standard_size,
 };
 pub use restore::{Restore, RestoreOp};
 pub use save::{Save, SaveOp};
@@ -59,8 +61,8 @@ pub struct Request {
 
 impl Request {
     /// The components that are enabled for a user or a supervisor instruction.
-    fn enabled(&self, supervisor: bool) -> u64 {
-        let user = self.xcr0 & (X87 | SSE | AVX);
+    fn enabled(&self, supervisor: bool, has_avx512: bool) -> u64 {
+        let user = self.xcr0 & (X87 | SSE | AVX | if has_avx512 { AVX512 } else { 0 });
         if supervisor { user | (self.xss & LBR) } else { user }
     }
 }

@@ -6,7 +6,7 @@ use crate::layout::{
     self, AVX, COMPACTED, FpuImage, INITIAL_FPU, LBR, MXCSR, MXCSR_INITIAL, MXCSR_MASK, SSE, X87,
     XSTATE_BV, field, set_field,
 };
-use crate::{Fault, LbrComponent, Mode, Request};
+use crate::{Avx512Image, Avx512Layout, Fault, LbrComponent, Mode, Request};
 
 /// An instruction that restores state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +28,7 @@ pub struct Restore {
     loaded: u64,
     loads_mxcsr: bool,
     lbr: Option<Range<usize>>,
+    avx512: Avx512Layout,
 }
 
 impl Restore {
@@ -38,8 +39,20 @@ impl Restore {
         header: &[u8; 64],
         lbr: &impl LbrComponent,
     ) -> Result<Self, Fault> {
+        Self::with_avx512(op, request, header, lbr, None)
+    }
+
+    /// As [`new`](Self::new), on a processor that may have AVX-512 registers. Follow
+    /// [`load`](Self::load) with [`load_avx512`](Self::load_avx512).
+    pub fn with_avx512(
+        op: RestoreOp,
+        request: Request,
+        header: &[u8; 64],
+        lbr: &impl LbrComponent,
+        avx512: Option<Avx512Layout>,
+    ) -> Result<Self, Fault> {
         let (xstate_bv, xcomp_bv) = (field(header, 0..8), field(header, 8..16));
-        let enabled = request.enabled(op == RestoreOp::Xrstors);
+        let enabled = request.enabled(op == RestoreOp::Xrstors, avx512.is_some());
         let compacted = xcomp_bv & COMPACTED != 0;
         let format = if compacted { xcomp_bv & !COMPACTED } else { xstate_bv };
         let reserved = if compacted { &header[16..] } else { &header[8..24] };
@@ -65,6 +78,7 @@ impl Restore {
             loaded,
             loads_mxcsr: if compacted { loaded & SSE != 0 } else { requested & (SSE | AVX) != 0 },
             lbr: (loaded & LBR != 0).then(|| layout::lbr_range(format, lbr)),
+            avx512: avx512.filter(|_| !compacted).unwrap_or(Avx512Layout::compacted(format)),
         })
     }
 
@@ -78,6 +92,7 @@ impl Restore {
     pub fn ranges(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         (self.loads_mxcsr.then_some(MXCSR).into_iter())
             .chain(layout::register_ranges(self.loaded, self.mode).map(|(_, range)| range))
+            .chain(self.avx512.ranges(self.loaded, self.mode).map(|(_, range, _)| range))
             .chain(self.lbr.clone())
     }
 
@@ -110,9 +125,20 @@ impl Restore {
         Ok(())
     }
 
+    /// Loads the AVX-512 state from `area`. [`load`](Self::load) must have succeeded.
+    pub fn load_avx512(&self, area: &[u8], image: &mut Avx512Image) {
+        for (component, range, start) in self.avx512.ranges(self.requested, self.mode) {
+            let registers = &mut image[start..][..range.len()];
+            match self.loaded & component {
+                0 => registers.fill(0),
+                _ => registers.copy_from_slice(&area[range]),
+            }
+        }
+    }
+
     fn load_registers(&self, area: &[u8], fpu: &mut FpuImage) {
         let was_live = field(fpu, XSTATE_BV);
-        let mut live = was_live & !self.requested | self.loaded & !LBR;
+        let mut live = was_live & !self.requested | self.loaded & (X87 | SSE | AVX);
         if self.mode == Mode::Legacy {
             // Vector registers 8 to 15 keep their values, which stale bytes must not replace.
             for (_, range) in layout::register_ranges(self.requested & !was_live, Mode::Long) {

@@ -6,7 +6,7 @@ use crate::layout::{
     self, AVX, COMPACTED, FpuImage, INITIAL_FPU, LBR, MXCSR, MXCSR_AND_MASK, MXCSR_INITIAL,
     MXCSR_MASK, SSE, X87, XCOMP_BV, XSTATE_BV, field, set_field,
 };
-use crate::{Fault, LbrComponent, Mode, Request};
+use crate::{Avx512Image, Avx512Layout, Fault, LbrComponent, Mode, Request, avx512};
 
 /// An instruction that saves state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,14 +35,30 @@ pub struct Save {
     /// The components whose bytes are written.
     stored: u64,
     lbr: Option<Range<usize>>,
+    avx512: Avx512Layout,
 }
 
 impl Save {
     /// Works out what the instruction stores, given the state at hand.
     pub fn new(op: SaveOp, request: Request, fpu: &FpuImage, lbr: &impl LbrComponent) -> Self {
+        Self::with_avx512(op, request, fpu, lbr, None)
+    }
+
+    /// As [`new`](Self::new), on a processor that may have AVX-512 registers. Follow
+    /// [`store`](Self::store) with [`store_avx512`](Self::store_avx512).
+    pub fn with_avx512(
+        op: SaveOp,
+        request: Request,
+        fpu: &FpuImage,
+        lbr: &impl LbrComponent,
+        avx512: Option<(Avx512Layout, &Avx512Image)>,
+    ) -> Self {
         let compacted = op != SaveOp::Xsave;
-        let requested = request.mask & request.enabled(op == SaveOp::Xsaves);
-        let mut in_use = field(fpu, XSTATE_BV) | LBR;
+        let requested = request.mask & request.enabled(op == SaveOp::Xsaves, avx512.is_some());
+        let avx512 = avx512.filter(|_| requested & avx512::AVX512 != 0);
+        let mut in_use = field(fpu, XSTATE_BV) & (X87 | SSE | AVX)
+            | LBR
+            | avx512.map_or(0, |(_, image)| avx512::in_use(image));
         // The compacted format has no other way to carry MXCSR.
         if compacted && field(fpu, MXCSR) != u64::from(MXCSR_INITIAL) {
             in_use |= SSE;
@@ -55,6 +71,10 @@ impl Save {
             in_use,
             stored: if compacted { in_use } else { requested },
             lbr: (requested & LBR != 0).then(|| layout::lbr_range(requested, lbr)),
+            avx512: match avx512 {
+                Some((standard, _)) if !compacted => standard,
+                _ => Avx512Layout::compacted(requested),
+            },
         }
     }
 
@@ -69,6 +89,7 @@ impl Save {
         (self.stores_mxcsr().then_some(MXCSR_AND_MASK).into_iter())
             .chain(layout::register_ranges(self.stored, self.mode).map(|(_, range)| range))
             .chain([header])
+            .chain(self.avx512.ranges(self.stored, self.mode).map(|(_, range, _)| range))
             .chain(self.lbr.clone())
     }
 
@@ -111,6 +132,13 @@ impl Save {
             set_field(area, XSTATE_BV, field(area, XSTATE_BV) & !self.requested | self.in_use);
         }
         Ok(())
+    }
+
+    /// Writes the ranges of `area` that hold AVX-512 state. [`store`](Self::store) must have succeeded.
+    pub fn store_avx512(&self, image: &Avx512Image, area: &mut [u8]) {
+        for (_, range, start) in self.avx512.ranges(self.stored, self.mode) {
+            area[range.clone()].copy_from_slice(&image[start..][..range.len()]);
+        }
     }
 
     fn stores_mxcsr(&self) -> bool {

@@ -49,6 +49,8 @@ enum Task {
     KvmSnapshots,
     /// Set up, then run stress-ng for ten minutes in each executor and mode, and a 4 GB working set
     Stress,
+    /// Set up, then hold each way of sampling against the clock of a program that misses the cache
+    Shares,
     /// Set up, then send a gigabyte each way through --publish and --forward
     Bulk,
     /// Set up, then run a host and a guest writer in one share twenty times, and everyday tools in a guest
@@ -125,6 +127,7 @@ fn perform(task: Task) -> Result<()> {
         Task::Stress => ["translator", "process"]
             .into_iter()
             .try_for_each(|file| run_ignored(prepare(Profile::Release)?, file, "")),
+        Task::Shares => run_ignored(prepare(Profile::Dev)?, "shares", ""),
         Task::Bulk => run_ignored(prepare(Profile::Dev)?, "live", ""),
         Task::Sharing => run_ignored(prepare(Profile::Release)?, "command", ""),
         Task::Fuzz { target, seconds } => fuzz::fuzz(target, seconds),

@@ -27,5 +27,5 @@ pub use native::{Exits, NativeExecutor, NativeExit, NativePlatform, Stretch};
 pub use platform::{Pending, Platform};
 pub use run_time::{RunTime, add_delegated_time, delegated_time, thread_time, vcpu_time};
 pub use state::{Avx512State, CpuState, DescriptorTable, FpuState, Segment};
-pub use user::{UserExecutor, UserExit, UserStretch};
+pub use user::{Recording, UserExecutor, UserExit, UserStretch, UserTask};
 pub use vcpu::VcpuState;

@@ -90,6 +90,8 @@ counters! {
         page_fault: "  page fault",
         mapping: "  mapping",
         unfit_page: "  page for the engine",
+        translation: "  translation",
+        full_log: "  full log",
         other: "  other",
     }
 }

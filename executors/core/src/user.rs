@@ -1,6 +1,7 @@
 //! Executors that run only ring 3, on the host's processor and its MMU.
 
 use anyhow::Result;
+use vpmu::{Events, Vpmu};
 
 use crate::{CpuState, Exception, Exits, Flushes, NativePlatform};
 
@@ -10,16 +11,37 @@ pub trait UserExecutor {
     /// Whether it could run a core in this state faithfully.
     fn accepts(&self, state: &CpuState) -> bool;
 
-    /// Runs until the engine is needed or something is pending, for about `limit` ticks at most.
+    /// Whether it can make a [`Recording`], and that much `room` is worth it.
+    fn can_record(&self, room: &Events) -> bool;
+
+    /// Runs until the engine is needed, something is pending or `task` is done.
     /// It obeys `flushes` first, and empties that.
     fn run(
         &mut self,
         state: &mut CpuState,
         flushes: &mut Flushes,
         platform: &mut dyn NativePlatform,
-        limit: Option<u64>,
+        task: UserTask,
         exits: &mut Exits,
     ) -> Result<UserStretch>;
+}
+
+/// What a [`UserExecutor`] is asked for.
+pub struct UserTask<'a, 'b> {
+    /// For about how many ticks of the machine's clock it may run.
+    pub limit: Option<u64>,
+    /// Present if every instruction is to be counted and every branch recorded.
+    pub recording: Option<&'a mut Recording<'b>>,
+}
+
+/// Counts of instructions and branches, and the branches themselves.
+pub struct Recording<'a> {
+    /// It stops before any of these many have retired.
+    pub room: Events,
+    /// What has retired. Cycles are left to the caller, who also tells the PMU.
+    pub retired: Events,
+    /// Gets the branches.
+    pub pmu: &'a mut Vpmu,
 }
 
 /// One call of [`UserExecutor::run`].

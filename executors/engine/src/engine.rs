@@ -61,6 +61,9 @@ pub struct Engine {
     pub stops: Stops,
     /// What the guest has flushed from its TLB here, and another executor has yet to.
     pub flushes: Flushes,
+    /// The first few events that the guest has enabled and the PMU does not count, by unit mask and
+    /// event select. Whoever reports them takes them out.
+    pub uncounted_events: Vec<u16>,
     /// How time is counted. With none, every kind of cycle is an instruction.
     pub timing: Option<Timing>,
     pub(crate) cpuid: Arc<CpuidTable>,
@@ -79,6 +82,8 @@ pub struct Engine {
     pub(crate) slice_end: u64,
     /// It also ends at the first block boundary after this, so that a timer is not late.
     pub(crate) timer_at: u64,
+    /// The address of the slice's last instruction, if the interpreter ran that.
+    pub(crate) last_interpreted: Option<u64>,
     /// How many slow steps this slice has made. See [`Engine::slow_step`].
     pub(crate) slow_steps: u32,
     /// The value of `tally.instructions` at which interrupts are held back, by STI or MOV SS.
@@ -108,6 +113,8 @@ impl Engine {
             tap: BranchTap::default(),
             stops: Stops::default(),
             flushes: Flushes::default(),
+            uncounted_events: Vec::new(),
+            last_interpreted: None,
             timing: None,
             timer_at: u64::MAX,
             host_fpu: fpu::HostFpu::new(&cpuid),

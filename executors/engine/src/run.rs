@@ -41,12 +41,20 @@ pub struct InstructionBytes {
     pub address: u64,
     bytes: [u8; MAX_LENGTH],
     length: usize,
+    code: iced_x86::Code,
 }
 
 impl fmt::Display for InstructionBytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:#x}:", self.address)?;
-        self.bytes[..self.length].iter().try_for_each(|byte| write!(f, " {byte:02x}"))
+        self.bytes[..self.length].iter().try_for_each(|byte| write!(f, " {byte:02x}"))?;
+        match self.code.cpuid_features().last() {
+            Some(extension) if self.code != iced_x86::Code::INVALID => {
+                let name = format!("{:?}", self.code.mnemonic()).to_uppercase();
+                write!(f, " ({name}, of {extension:?})")
+            }
+            _ => Ok(()),
+        }
     }
 }
 
@@ -65,6 +73,7 @@ impl Engine {
         let mut code = self.code.take().unwrap_or_default();
         self.watcher.enter();
         self.tally.stop_timing();
+        self.last_interpreted = None;
         code.synchronize(self, &vcpu.state);
         let exit = loop {
             if budget == 0 {
@@ -106,11 +115,14 @@ impl Core<'_> {
         let decoded =
             iced_x86::Decoder::new(self.state.bitness(), &bytes[..mapped], options).decode();
         let length = if decoded.is_invalid() { mapped } else { decoded.len() };
-        InstructionBytes { address, bytes, length }
+        InstructionBytes { address, bytes, length, code: decoded.code() }
     }
 
     /// Delivers what is due at this instruction boundary, in the architecture's order.
     fn deliver_events(&mut self) -> Result<(), Exit> {
+        if self.pmu.is_pebs_due() {
+            self.write_pebs();
+        }
         if self.stops.hit().is_some() {
             return Err(Exit::Stopped);
         }
@@ -184,6 +196,9 @@ impl Core<'_> {
         };
         self.state.interrupt_shadow = self.shadow_at == Some(self.tally.instructions);
         self.settle_pmu();
+        if self.pmu.is_pebs_due() {
+            self.write_pebs();
+        }
         outcome
     }
 
@@ -208,6 +223,7 @@ impl Core<'_> {
     #[inline(always)]
     pub(crate) fn attempt(&mut self, instruction: &Decoded) -> Result<(), Fault> {
         let rip = self.state.rip;
+        self.last_interpreted = Some(rip);
         self.state.rip = rip.wrapping_add(instruction.length.into());
         (instruction.handler)(self, instruction)
             .map_err(|fault| self.for_operand(fault, instruction))

@@ -80,7 +80,7 @@ impl EngineSide {
         None
     }
 
-    /// Counts a native stretch, and says whether that raised the PMI.
+    /// Counts a native stretch, and says whether that raised the PMI or made a precise record due.
     pub fn count(
         &mut self,
         cpu: &mut Cpu,
@@ -92,7 +92,7 @@ impl EngineSide {
         if overflowed {
             platform.performance_interrupt();
         }
-        overflowed
+        overflowed || cpu.pmu.is_pebs_due()
     }
 
     /// The engine takes over. If `trapped`, it is for an instruction that could not run natively.

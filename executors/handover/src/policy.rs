@@ -130,6 +130,7 @@ pub struct Policy {
     had_history: bool,
     lbr_reads_seen: u64,
     pmis_seen: u64,
+    records_seen: u64,
     accesses_seen: u64,
 }
 
@@ -149,6 +150,7 @@ impl Policy {
             had_history: false,
             lbr_reads_seen: 0,
             pmis_seen: 0,
+            records_seen: 0,
             accesses_seen: 0,
         }
     }
@@ -239,6 +241,9 @@ impl Policy {
     /// Call this after every slice of the engine's, and before the first.
     pub fn next(&mut self, view: View) -> Next {
         self.observe(view);
+        if view.pmu.is_pebs_due() {
+            return Next::Engine(1);
+        }
         if let Some(burst) = self.burst {
             return if view.pmu.lbr().is_full() {
                 Next::EndBurst
@@ -279,6 +284,9 @@ impl Policy {
         let now = view.instructions;
         let pmis = view.pmu.statistics().pmis;
         let took_pmi = std::mem::replace(&mut self.pmis_seen, pmis) != pmis;
+        let records = view.pmu.statistics().pebs_records;
+        let took_sample =
+            took_pmi | (std::mem::replace(&mut self.records_seen, records) != records);
         let touched =
             std::mem::replace(&mut self.accesses_seen, view.pmu_accesses) != view.pmu_accesses;
         let last_ring = std::mem::replace(&mut self.last_ring, view.ring);
@@ -291,7 +299,7 @@ impl Policy {
         }
 
         // The owed cycles are dropped with the burst: the counters may be someone else's by now.
-        self.burst.take_if(|burst| took_pmi || touched || view.halted || now >= burst.ends_at);
+        self.burst.take_if(|burst| took_sample || touched || view.halted || now >= burst.ends_at);
 
         let kernel_is_done = view.halted || (last_ring, view.ring) == (Ring::Kernel, Ring::User);
         if kernel_is_done {

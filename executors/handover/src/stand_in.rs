@@ -12,8 +12,8 @@ use executor::paging::Controls;
 use executor::{Exits, NativeExecutor, NativeExit, NativePlatform, Stretch};
 use vpmu::{GeneralProtection, Vpmu};
 
-/// Instructions in a stretch. Short, so that it ends near its limit and in the ring it ran in.
-const STRETCH: u64 = 1024;
+/// The most instructions in a stretch. As under KVM, one usually ends at an exit or at its limit.
+const STRETCH: u64 = 1 << 20;
 
 /// A second engine, with a TLB and caches of its own, that behaves as a hardware KVM does.
 pub struct StandIn {
@@ -47,14 +47,21 @@ impl NativeExecutor for StandIn {
         limit: Option<u64>,
         exits: &mut Exits,
     ) -> Result<Stretch> {
-        let budget = if limit.is_some() { STRETCH } else { STRETCH << 10 };
         let start = platform.tsc();
-        let trapped = Cell::new(false);
+        let (trapped, has_exited) = (Cell::new(false), Cell::new(false));
         mem::swap(&mut cpu.pmu, &mut self.no_pmu);
-        let mut filter = Filter { platform, pmu: &self.no_pmu, trapped: &trapped, exits };
-        let exit = self
-            .engine
-            .run_until(cpu, &mut filter, budget, &mut |cpu, _| trapped.get() || cpu.state.halted);
+        let end = limit.map(|ticks| start.saturating_add(ticks));
+        let mut filter = Filter {
+            platform,
+            pmu: &self.no_pmu,
+            trapped: &trapped,
+            has_exited: &has_exited,
+            end,
+            exits,
+        };
+        let exit = self.engine.run_until(cpu, &mut filter, STRETCH, &mut |cpu, _| {
+            trapped.get() || has_exited.get() || cpu.state.halted
+        });
         mem::swap(&mut cpu.pmu, &mut self.no_pmu);
 
         if let Some(address) = self.engine.stand_in.as_mut().and_then(|it| it.escaped_xsaves.take())
@@ -66,6 +73,7 @@ impl NativeExecutor for StandIn {
             _ if mem::take(&mut cpu.state.halted) => NativeExit::Halted,
             Exit::TripleFault => NativeExit::TripleFault,
             Exit::Budget => NativeExit::Served,
+            Exit::Stopped if !trapped.get() && has_exited.get() => NativeExit::Served,
             Exit::Stopped if !trapped.get() => NativeExit::Stopped,
             // The engine will meet the instruction again, and serve or report it.
             _ => {
@@ -94,6 +102,9 @@ struct Filter<'a> {
     platform: &'a mut dyn Platform,
     pmu: &'a Vpmu,
     trapped: &'a Cell<bool>,
+    has_exited: &'a Cell<bool>,
+    /// The guest's TSC at which the stretch's timer rings.
+    end: Option<u64>,
     exits: &'a mut Exits,
 }
 
@@ -105,6 +116,7 @@ impl Filter<'_> {
             return Err(GeneralProtection);
         }
         self.exits.other_msr += 1;
+        self.has_exited.set(true);
         Ok(())
     }
 }
@@ -141,7 +153,11 @@ impl Platform for Filter<'_> {
     }
 
     fn poll(&mut self) -> Pending {
-        self.platform.poll()
+        let pending = self.platform.poll();
+        let left = self.end.map(|end| end.saturating_sub(self.platform.tsc()));
+        self.has_exited.set(left == Some(0) && !pending.stop);
+        let timer_in = left.into_iter().chain(pending.timer_in).min();
+        Pending { stop: pending.stop || left == Some(0), timer_in, ..pending }
     }
 
     fn take_interrupt(&mut self) -> Option<u8> {

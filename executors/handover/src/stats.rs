@@ -10,6 +10,7 @@ counters! {
     /// What the PMU and its LBR state went through.
     Counts {
         pmis: "PMIs",
+        pebs_records: "PEBS records",
         bursts: "bursts",
         /// Bursts whose PMI came before the stack was full.
         short_stacks: "short stacks",
@@ -20,6 +21,7 @@ counters! {
         host_xrstors: "XRSTORS by the host",
         vcpu_switches: "vCPU switches",
         engine_instructions: "instructions in the engine",
+        recorded_instructions: "instructions counted in stubs",
     }
 }
 
@@ -46,7 +48,7 @@ impl Stats {
     /// Brings one vCPU's figures up to what its core and PMU have counted themselves.
     pub fn read_core(&mut self, cpu: &Cpu) {
         let (counts, pmu) = (&mut self.counts, cpu.pmu.statistics());
-        counts.pmis = pmu.pmis;
+        (counts.pmis, counts.pebs_records) = (pmu.pmis, pmu.pebs_records);
         self.largest_xsaves_bytes = pmu.largest_save;
         counts.guest_xsaves = pmu.xsaves;
         counts.guest_xrstors = pmu.xrstors;

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 use engine::{Cpu, Exit, VcpuState};
-use executor::{NativePlatform, UserExecutor, UserExit, host_tsc};
-use vpmu::Ring;
+use executor::{NativePlatform, Recording, UserExecutor, UserExit, UserTask, host_tsc};
+use vpmu::{Events, Ring, Vpmu};
 
 use crate::engine_side::EngineSide;
 use crate::payoff::Payoff;
 use crate::policy::Next;
-use crate::{Runner, Settings, Stats, StopHook};
+use crate::{Mode, Runner, Settings, Stats, StopHook};
 
 /// How many instructions the engine runs before it offers the vCPU again after a trap.
 const AFTER_TRAP: u64 = 256;
@@ -18,20 +18,52 @@ const AFTER_TRAP: u64 = 256;
 /// One vCPU's two executors, of which the engine has all of ring 0. It also sees every write to
 /// code and every flush, so nothing needs checking again after a stretch.
 pub struct UserHandover {
-    user: Box<dyn UserExecutor>,
+    user: UserSide,
     engine: EngineSide,
-    payoff: Payoff,
     /// The next instruction is one that the other executor has left to the engine.
     is_trapped: bool,
     round_trip: Duration,
 }
 
+struct UserSide {
+    executor: Box<dyn UserExecutor>,
+    payoff: Payoff,
+    settings: Settings,
+}
+
+impl UserSide {
+    /// Whether it can do what the policy has said is `next`, and gain by it.
+    fn takes(&mut self, cpu: &VcpuState, next: Next) -> bool {
+        let can_record =
+            || !cpu.pmu.detects_edges() && self.executor.can_record(&self.room(&cpu.pmu).0);
+        (next == Next::Native || next == Next::Recorded && can_record())
+            && cpu.pending_exception.is_none()
+            && !cpu.state.interrupt_shadow
+            && self.payoff.pays(cpu.state.cr3)
+            && self.executor.accepts(&cpu.state)
+    }
+
+    /// What may retire in a recorded stretch, and for how many ticks it may last.
+    fn room(&self, pmu: &Vpmu) -> (Events, Option<u64>) {
+        let room = pmu.headroom(Ring::User);
+        let (instructions, ticks) = match self.settings.mode {
+            Mode::Exact => (room.instructions.min(room.cycles), room.reference_cycles),
+            Mode::Sampled => (room.instructions, room.reference_cycles.min(room.cycles)),
+        };
+        let limit = (ticks != u64::MAX).then(|| ticks.max(self.settings.shortest_stretch));
+        (Events { instructions, ..room }, limit)
+    }
+}
+
 impl UserHandover {
-    /// Joins `user`, whose exits take `round_trip`, to a vCPU's engine.
-    pub fn new(user: Box<dyn UserExecutor>, settings: Settings, round_trip: Duration) -> Self {
+    /// Joins `executor`, whose exits take `round_trip`, to a vCPU's engine.
+    pub fn new(executor: Box<dyn UserExecutor>, settings: Settings, round_trip: Duration) -> Self {
         let ticks = (round_trip.as_secs_f64() * settings.ticks_per_second as f64) as u64;
+        // With a longer least stretch, a sample that is due would land on the next system call.
+        let settings = Settings { shortest_stretch: ticks / 8, ..settings };
+        let user = UserSide { executor, payoff: Payoff::new(ticks), settings };
         let engine = EngineSide::new(Settings { emulates_ring_0: true, ..settings });
-        Self { user, engine, payoff: Payoff::new(ticks), is_trapped: false, round_trip }
+        Self { user, engine, is_trapped: false, round_trip }
     }
 
     fn run_engine<P: NativePlatform>(
@@ -41,60 +73,64 @@ impl UserHandover {
         budget: u64,
         stats: &mut Stats,
     ) -> Option<Exit> {
-        let Self { user, engine, payoff, .. } = self;
+        let Self { user, engine, .. } = self;
         let begin = |cpu: &VcpuState| (cpu.state.cpl() == 3).then(|| (cpu.state.cr3, host_tsc()));
         let mut in_user = begin(cpu);
         engine.run(cpu, platform, budget, stats, &mut |cpu, next| {
             let before = std::mem::replace(&mut in_user, begin(cpu));
             if let Some((root, since)) = before {
                 let now = in_user.map_or_else(host_tsc, |(_, now)| now);
-                payoff.ran_in_engine(root, now.saturating_sub(since), in_user.is_none());
+                user.payoff.ran_in_engine(root, now.saturating_sub(since), in_user.is_none());
             }
-            match next {
-                Next::Engine(_) | Next::Recorded => false,
-                Next::EndBurst => true,
-                Next::Native => can_leave(&**user, payoff, cpu),
-            }
+            next == Next::EndBurst || user.takes(cpu, next)
         })
     }
 
-    fn run_natively<P: NativePlatform>(
+    fn run_user<P: NativePlatform>(
         &mut self,
         cpu: &mut Cpu,
         platform: &mut P,
+        is_recorded: bool,
         stats: &mut Stats,
-        on_stop: StopHook<P>,
-    ) -> Result<Option<Exit>> {
+    ) -> Result<()> {
         let (start, root) = (host_tsc(), cpu.state.cr3);
-        self.engine.policy.leave_engine(&mut cpu.pmu);
-        let limit = self.engine.policy.native_ticks(&cpu.pmu, Ring::User);
-        let (state, flushes) = (&mut cpu.vcpu.state, &mut cpu.engine.flushes);
-        let stretch = self.user.run(state, flushes, platform, limit, &mut stats.exits)?;
-        cpu.engine.fence_code();
-        self.payoff.ran_natively(root, stretch.ticks, stretch.overhead);
+        let (room, limit) = match is_recorded {
+            true => self.user.room(&cpu.pmu),
+            false => {
+                self.engine.policy.leave_engine(&mut cpu.pmu);
+                (Events::UNLIMITED, self.engine.policy.native_ticks(&cpu.pmu, Ring::User))
+            }
+        };
+        let VcpuState { state, pmu, .. } = &mut cpu.vcpu;
+        let mut recording = Recording { room, retired: Events::default(), pmu };
+        let task = UserTask { limit, recording: is_recorded.then_some(&mut recording) };
+        let flushes = &mut cpu.engine.flushes;
+        let stretch = self.user.executor.run(state, flushes, platform, task, &mut stats.exits)?;
+
+        let (retired, ticks) = (recording.retired, platform.clock().scale(stretch.ticks));
+        if is_recorded {
+            let is_exact = self.user.settings.mode == Mode::Exact;
+            let cycles = if is_exact { retired.instructions } else { ticks };
+            if cpu.pmu.retire(Ring::User, &Events { cycles, reference_cycles: ticks, ..retired }) {
+                platform.performance_interrupt();
+            }
+            stats.counts.recorded_instructions += retired.instructions;
+        } else if ticks != 0 {
+            self.engine.count(cpu, platform, Ring::User, ticks);
+        }
         match stretch.exit {
             UserExit::Interrupted => {}
             UserExit::Raised(exception) => cpu.pending_exception = Some(exception),
             UserExit::Trapped | UserExit::UnfitPage => self.is_trapped = true,
-            UserExit::Refused => self.payoff.refuse(root),
+            UserExit::Refused => self.user.payoff.refuse(root),
         }
-        if stretch.ticks != 0 {
-            let ticks = platform.clock().scale(stretch.ticks);
-            self.engine.count(cpu, platform, Ring::User, ticks);
-        }
+        self.user.payoff.ran_natively(root, stretch.ticks, stretch.overhead);
+        cpu.engine.fence_code();
         self.engine.take_over(cpu, false, stats);
         stats.native_ticks += stretch.ticks;
         stats.switch_ticks += host_tsc().saturating_sub(start + stretch.ticks);
-        let is_stopped = platform.poll().stop && !on_stop(cpu, platform, self.round_trip);
-        Ok(is_stopped.then_some(Exit::Stopped))
+        Ok(())
     }
-}
-
-fn can_leave(user: &dyn UserExecutor, payoff: &mut Payoff, cpu: &VcpuState) -> bool {
-    cpu.pending_exception.is_none()
-        && !cpu.state.interrupt_shadow
-        && payoff.pays(cpu.state.cr3)
-        && user.accepts(&cpu.state)
 }
 
 /// Whether the engine has an event to deliver, or is to stop.
@@ -112,18 +148,18 @@ impl<P: NativePlatform> Runner<P> for UserHandover {
         on_stop: StopHook<P>,
     ) -> Result<Exit> {
         loop {
-            let longest = if std::mem::take(&mut self.is_trapped) { AFTER_TRAP } else { u64::MAX };
+            let is_trapped = std::mem::take(&mut self.is_trapped);
+            let longest = if is_trapped { AFTER_TRAP } else { u64::MAX };
             let exit = match self.engine.next(cpu) {
                 Next::Engine(budget) => self.run_engine(cpu, platform, budget.min(longest), stats),
                 Next::EndBurst => self.engine.end_burst(cpu, platform),
-                Next::Native
-                    if longest == u64::MAX
-                        && can_leave(&*self.user, &mut self.payoff, cpu)
-                        && !is_pending(cpu, platform) =>
-                {
-                    self.run_natively(cpu, platform, stats, on_stop)?
+                next if !is_trapped && self.user.takes(cpu, next) && !is_pending(cpu, platform) => {
+                    self.run_user(cpu, platform, next == Next::Recorded, stats)?;
+                    let is_stopped =
+                        platform.poll().stop && !on_stop(cpu, platform, self.round_trip);
+                    is_stopped.then_some(Exit::Stopped)
                 }
-                Next::Native | Next::Recorded => self.run_engine(cpu, platform, longest, stats),
+                _ => self.run_engine(cpu, platform, longest, stats),
             };
             if let Some(exit) = exit {
                 return Ok(exit);

@@ -103,7 +103,7 @@ impl HostKvm {
 /// Those that need nothing from KVM are taken from the processor, since a KVM with no hardware
 /// support lists few of the ones that it runs in ring 3.
 fn features(kvm: &Kvm) -> Result<Features> {
-    use Feature::{GigabytePages, Rdpid, Rdtscp, Smap, Smep};
+    use Feature::{Avx512f, GigabytePages, Rdpid, Rdtscp, Smap, Smep};
     let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?;
     let kvm_cpuid = |leaf, subleaf| {
         let mut entries = supported.as_slice().iter();
@@ -112,11 +112,11 @@ fn features(kvm: &Kvm) -> Result<Features> {
             entry.copied().unwrap_or_default();
         Registers { eax, ebx, ecx, edx }
     };
-    let processor = Features::host().supported_by(|leaf, subleaf| {
+    let processor = Features::host_with_avx512().supported_by(|leaf, subleaf| {
         let raw_cpuid::CpuIdResult { eax, ebx, ecx, edx } = raw_cpuid::cpuid!(leaf, subleaf);
         Registers { eax, ebx, ecx, edx }
     });
-    Ok([Smep, Smap, Rdtscp, Rdpid, GigabytePages]
+    Ok([Smep, Smap, Rdtscp, Rdpid, GigabytePages, Avx512f]
         .into_iter()
         .filter(|feature| !feature.is_reported_by(kvm_cpuid))
         .fold(processor, Features::without))

@@ -105,13 +105,8 @@ impl Trial {
     fn run(&mut self, calls: &[Call], code: &[u8]) -> Result<(i32, Duration)> {
         self.slot.write(COPIES.start, code);
         let (mut state, clock) = (CpuState::default(), Clock::ROUGH);
-        state.gpr[RAX] = libc::SYS_getpid as u64;
-        match self.stub.enter(
-            &mut self.zygote,
-            calls,
-            (&mut state, PAGE.start),
-            (clock, u64::MAX),
-        )? {
+        (state.rip, state.gpr[RAX]) = (PAGE.start, libc::SYS_getpid as u64);
+        match self.stub.enter(&mut self.zygote, calls, &mut state, clock, u64::MAX)? {
             Return::Stopped { signal, elapsed, .. } => {
                 Ok((signal.number, clock.host_duration(elapsed)))
             }

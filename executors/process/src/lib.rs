@@ -5,15 +5,20 @@
 //! kick becomes a signal, whose handler wakes the vCPU's thread and waits. `docs/process.md`
 //! describes the whole.
 
+#![cfg_attr(feature = "fuzzing", allow(unused))]
+
 mod host;
 mod mapping;
 mod memory;
+mod record;
 mod stub;
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzzing"))]
 mod tests;
 mod traps;
 mod vcpu;
 
 pub use host::HostProcess;
 pub use stub::Zygote;
+#[cfg(feature = "fuzzing")]
+pub use vcpu::hostile::fuzz;
 pub use vcpu::{Kicker, ProcessVcpu};

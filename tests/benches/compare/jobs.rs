@@ -18,22 +18,40 @@ pub struct Job<'a> {
     pub cpus: u32,
     /// It is recorded with `-a`, and not by task.
     pub by_cpu: bool,
+    pub is_compute_bound: bool,
+    /// It is too much to pack for QEMU, or to wait for under callgrind.
+    pub is_large: bool,
 }
 
 const fn job(name: &'static str, script: &'static str) -> Job<'static> {
-    Job { name, script, cpus: 1, by_cpu: false }
+    Job { name, script, cpus: 1, by_cpu: false, is_compute_bound: false, is_large: false }
 }
 
-pub const BZIP2: Job = job("bzip2", "/bin/busybox bzip2 -c numbers");
+const fn computing(name: &'static str, script: &'static str) -> Job<'static> {
+    Job { is_compute_bound: true, ..job(name, script) }
+}
+
+const fn large(name: &'static str, script: &'static str) -> Job<'static> {
+    Job { is_large: true, ..job(name, script) }
+}
+
+pub const BZIP2: Job = computing("bzip2", "/bin/busybox bzip2 -c numbers");
 pub const GCC: Job = job("gcc -O2", "/usr/bin/gcc -O2 -S -o - large.i");
-const EXECS: Job =
+pub const OBJDUMP: Job =
+    large("llvm-objdump -d", "/usr/lib/llvm-19/bin/llvm-objdump -d /usr/bin/perf");
+pub const EXECS: Job =
     job("1,000 execs", "n=0; while [ $n -lt 1000 ]; do /bin/busybox true; n=$((n + 1)); done");
 
-const JOBS: [Job; 12] = [
+const JOBS: [Job; 18] = [
     BZIP2,
     job("gzip -9", "/bin/busybox gzip -9 < numbers"),
     job("sort -r", "/bin/busybox sort -r numbers"),
+    // It reads four kibibytes at a time, which makes it heavy in system calls.
     job("sha256sum x10", "for n in 0 1 2 3 4 5 6 7 8 9; do /bin/busybox sha256sum numbers; done"),
+    Job {
+        is_large: true,
+        ..computing("sha256sum", "/usr/bin/sha256sum $(busybox yes numbers | busybox head -n 20)")
+    },
     job("awk", "/bin/busybox awk '{ sum += $1 % 7 } END { print sum }' numbers"),
     EXECS,
     // A new task gets its parent's period, and these end before Linux can adjust it to the rate.
@@ -41,7 +59,12 @@ const JOBS: [Job; 12] = [
     GCC,
     job("sqlite3", "/usr/bin/sqlite3 < queries.sql"),
     job("python3", "/usr/bin/python3 -I -S words.py"),
-    job("xz", "/usr/bin/xz -2 -c numbers"),
+    computing("xz", "/usr/bin/xz -2 -c numbers"),
+    Job { is_large: true, ..computing("Lua", "/usr/bin/lua5.4 work.lua") },
+    large("clang++ -O2", "/usr/lib/llvm-19/bin/clang++ -O2 -S -o - large.ii"),
+    large("node", "/usr/bin/node words.js"),
+    large("Java", "/usr/bin/java -cp . Words"),
+    OBJDUMP,
     Job { cpus: 2, ..job("xz, two threads", "/usr/bin/xz -2 -T2 --block-size=1M -c numbers") },
 ];
 
@@ -74,8 +97,58 @@ for n in range(1_000_000):
 print(sorted(counts.items(), key=lambda item: (-item[1], item[0]))[:5])
 ";
 
+pub const LUA: &str = "
+local function tree(depth) return depth == 0 and {} or {tree(depth - 1), tree(depth - 1)} end
+local function size(node) return node[1] and 1 + size(node[1]) + size(node[2]) or 1 end
+local function fibonacci(n) return n < 2 and n or fibonacci(n - 1) + fibonacci(n - 2) end
+local total = 0
+for round = 1, 60 do
+  local words, counts, sieve = {}, {}, {}
+  for n = 1, 15000 do words[n] = string.format('%x', n * round * 7919 % 100003):reverse() end
+  table.sort(words)
+  for word in table.concat(words, ' '):gmatch('%w+') do counts[word] = (counts[word] or 0) + 1 end
+  for word, count in pairs(counts) do total = total + #word * count end
+  for n = 2, 100000 do
+    if not sieve[n] then
+      total = total + 1
+      for multiple = n * n, 100000, n do sieve[multiple] = true end
+    end
+  end
+  total = total + size(tree(14)) + fibonacci(25)
+end
+print(total)
+";
+
+const WORDS_JS: &str = "\
+const counts = new Map();
+for (let n = 0; n < 6e6; n++) {
+  const word = [...String(n * n % 9973)].reverse().join('');
+  counts.set(word, (counts.get(word) ?? 0) + word.length);
+}
+console.log([...counts].sort((a, b) => b[1] - a[1] || a[0].localeCompare(b[0])).slice(0, 5));
+";
+
+const WORDS_JAVA: &str = "\
+public class Words { public static void main(String[] arguments) {
+  var counts = new java.util.TreeMap<String, Integer>();
+  for (long n = 0; n < 10_000_000; n++) {
+    var word = new StringBuilder(Long.toString(n * n % 9973)).reverse().toString();
+    counts.merge(word, word.length(), Integer::sum);
+  }
+  System.out.println(counts.hashCode());
+} }
+";
+
+const LARGE_CPP: &str = "\
+#include <regex>
+bool matches(const std::string &text, const char *pattern) { return std::regex_search(text, std::regex(pattern)); }
+";
+
 /// Five thousand lines of real C, from Debian's libstb-dev.
 const LARGE_C: &str = "#define STB_TRUETYPE_IMPLEMENTATION\n#include <stb/stb_truetype.h>\n";
+
+/// Where a guest's jobs run: in its RAM, as a host's do in its cache.
+const WORK: &str = "/dev/shm/work";
 
 pub const SAMPLE_HZ: f64 = 1000.0;
 
@@ -95,14 +168,31 @@ pub struct Timing {
 
 impl Workshop {
     pub fn new(kernel: Kernel) -> Result<Self, Missing> {
-        for name in ["busybox", "gcc", "sqlite3", "xz", "perf"] {
+        for name in [
+            "busybox",
+            "gcc",
+            "sqlite3",
+            "xz",
+            "perf",
+            "lua5.4",
+            "node",
+            "javac",
+            "/usr/lib/llvm-19/bin/clang++",
+        ] {
             tool(name)?;
         }
         let scratch = Scratch::new();
         scratch.write("input/queries.sql", QUERIES);
         scratch.write("input/words.py", WORDS);
         scratch.write("input/large.c", LARGE_C);
+        scratch.write("input/large.cpp", LARGE_CPP);
+        scratch.write("input/work.lua", LUA);
+        scratch.write("input/words.js", WORDS_JS);
+        scratch.write("input/Words.java", WORDS_JAVA);
         let workshop = Self { kernel, scratch };
+        workshop.on_host(
+            "cd input; javac Words.java; /usr/lib/llvm-19/bin/clang++ -E large.cpp > large.ii",
+        );
         workshop
             .on_host("busybox seq 1 1500000 > input/numbers; gcc -E input/large.c > input/large.i");
         Ok(workshop)
@@ -162,7 +252,22 @@ impl Workshop {
             }
             false => String::new(),
         };
-        vm.command(["busybox", "sh", "-c", &self.script(jobs, "/tmp/work", perf, "")])
+        vm.command(["busybox", "sh", "-c", &self.script(jobs, WORK, perf, "")])
+    }
+
+    /// A VM that runs `job` behind `wrapper`, in which DATA stands for the file of its samples.
+    pub fn guest(&self, job: &Job, options: &str, wrapper: &str) -> Vm {
+        let vm = Vm::linux(&self.kernel).dir(self.scratch.path()).args(options.split(' '));
+        self.with_job(vm, job, wrapper)
+    }
+
+    pub fn with_job(&self, vm: Vm, job: &Job, wrapper: &str) -> Vm {
+        let wrapper = |_| wrapper.replace("DATA", &self.data(0).to_string_lossy());
+        vm.command(["busybox", "sh", "-c", &self.script(&[job], WORK, wrapper, "")])
+    }
+
+    pub fn in_guest(&self, job: &Job, options: &str, wrapper: &str) -> Timing {
+        timings(&self.guest(job, options, wrapper).run().success().stdout(), 1).remove(0)
     }
 
     pub fn in_perfvisor(&self, jobs: &[&Job], cpus: u32, recorded: bool) -> Vec<Timing> {

@@ -2,6 +2,7 @@
 
 mod bare_exit;
 mod boot;
+mod engine;
 mod fleet;
 mod footprint;
 mod gpu;
@@ -9,9 +10,9 @@ mod interrupted;
 mod jobs;
 mod kvm;
 mod linux_sample;
+mod native;
 mod overhead;
 mod paired;
-mod programs;
 mod qemu;
 mod record;
 mod release;
@@ -30,9 +31,12 @@ type Benchmark = fn(&mut Bench) -> Result<(), Missing>;
 
 const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("boot", boot::run),
-    ("programs", programs::run),
+    ("programs", native::programs),
+    ("exact", native::exact),
+    ("engine", engine::run),
     ("release", release::run),
-    ("callgrind", programs::callgrind),
+    ("kernel-heavy", release::kernel_heavy),
+    ("callgrind", engine::callgrind),
     ("record", record::run),
     ("vcpus", scaling::vcpus),
     ("growth", scaling::growth),

@@ -8,32 +8,11 @@ use std::time::Duration;
 use perfvisor_tests::perf::stat_count;
 use perfvisor_tests::{Kernel, Missing, Output, Scratch, Series, Vm, host, tool, workspace_root};
 
+use crate::jobs::LUA;
 use crate::paired::{Bench, Spread};
 
 const LLVM: &str = "/usr/lib/llvm-19/bin";
 const LAYOUT: &str = "-reorder-blocks=ext-tsp -reorder-functions=cdsort -split-functions";
-
-const LUA: &str = "
-local function tree(depth) return depth == 0 and {} or {tree(depth - 1), tree(depth - 1)} end
-local function size(node) return node[1] and 1 + size(node[1]) + size(node[2]) or 1 end
-local function fibonacci(n) return n < 2 and n or fibonacci(n - 1) + fibonacci(n - 2) end
-local total = 0
-for round = 1, 60 do
-  local words, counts, sieve = {}, {}, {}
-  for n = 1, 15000 do words[n] = string.format('%x', n * round * 7919 % 100003):reverse() end
-  table.sort(words)
-  for word in table.concat(words, ' '):gmatch('%w+') do counts[word] = (counts[word] or 0) + 1 end
-  for word, count in pairs(counts) do total = total + #word * count end
-  for n = 2, 100000 do
-    if not sieve[n] then
-      total = total + 1
-      for multiple = n * n, 100000, n do sieve[multiple] = true end
-    end
-  end
-  total = total + size(tree(14)) + fibonacci(25)
-end
-print(total)
-";
 
 const SQL: &str = "
 CREATE TABLE t(id INTEGER PRIMARY KEY, bucket INTEGER, name TEXT);
@@ -194,4 +173,19 @@ fn compare(bench: &mut Bench, name: &str, subject: &Subject) {
     let seconds = subject.record(&["--exact"]).as_secs_f64();
     println!("  {:<32} {:.3}", "--exact, against native", seconds / rounds[0][0]);
     bench.expect("overlap with --exact", subject.overlap(&exact), 0.98..);
+
+    let perf = "perf record -q -N -e r20c4:u -c 200003 -b -o exact.data --".split(' ');
+    let clock = "busybox time -f %e -o time ./program".split(' ');
+    let command: Vec<_> = perf.chain(clock).chain(subject.arguments.iter().copied()).collect();
+    let exactly = || {
+        let vm = Vm::linux(subject.kernel).args(["--vpmu", "lbr,mode=exact"]);
+        subject.checked(&vm.dir(subject.scratch.path()).command(&command).run());
+        Duration::from_secs_f64(subject.scratch.read("time").trim().parse().expect("seconds"))
+    };
+    let ratio = bench.compare(
+        &format!("record: {name} under mode=exact and perf record -e r20c4:u -c 200003 -b"),
+        ("recorded", exactly),
+        ("instrumented", || subject.checked(&subject.natively("instrumented"))),
+    );
+    bench.expect("ratio", ratio.median, ..=1.1);
 }

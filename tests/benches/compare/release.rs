@@ -8,6 +8,7 @@ use std::time::Duration;
 use perfvisor_tests::{Kernel, Missing, Scratch, Series, Vm, host, tool, workspace_root};
 
 use crate::jobs::{self, Workshop, timings};
+use crate::native::RECORDED;
 use crate::paired::{Bench, Spread, geometric_mean};
 
 /// The commit of the last release.
@@ -103,7 +104,7 @@ pub fn run(bench: &mut Bench) -> Result<(), Missing> {
     bench.expect("ratio", ratio.median, ..=MAX_RATIO);
 
     println!("\nrelease: under perf record -b in the engine, against {COMMIT}");
-    let ratios = jobs::chosen().into_iter().map(|job| {
+    let ratios = jobs::chosen().into_iter().filter(|job| !job.is_large).map(|job| {
         let seconds = |is_ours| {
             let vm = vm(is_ours).args(["--cpus", &job.cpus.to_string()]);
             timings(&workshop.with_jobs(vm, &[job], true).run().success().stdout(), 1)[0].seconds
@@ -117,5 +118,25 @@ pub fn run(bench: &mut Bench) -> Result<(), Missing> {
     });
     let mean = geometric_mean(&ratios.collect::<Vec<_>>());
     bench.expect("geometric mean", mean, ..=MAX_RATIO);
+    Ok(())
+}
+
+/// Programs whose time goes to the guest's kernel, under each build's default accelerator.
+pub fn kernel_heavy(bench: &mut Bench) -> Result<(), Missing> {
+    let workshop = Workshop::new(Kernel::find(Series::V6_12)?)?;
+    let release = binary()?;
+    for job in [&jobs::EXECS, &jobs::OBJDUMP] {
+        let time = |vm: Vm| {
+            let vm = vm.args(RECORDED.0.split(' ')).arg("--kernel").arg(workshop.kernel.image());
+            let run = workshop.with_job(vm.dir(workshop.scratch.path()), job, RECORDED.1).run();
+            Duration::from_secs_f64(timings(&run.success().stdout(), 1)[0].seconds)
+        };
+        let ratio = bench.compare(
+            &format!("kernel-heavy: {} under mode=exact", job.name),
+            ("this build", || time(Vm::new())),
+            (COMMIT, || time(Vm::with_process(Command::new(&release)))),
+        );
+        bench.expect("ratio", ratio.median, ..=0.6);
+    }
     Ok(())
 }

@@ -11,10 +11,12 @@
 
 mod data;
 mod disassembly;
+mod shares;
 mod workloads;
 
 pub use data::{BranchRecord, BranchType, PerfData, Sample};
 pub use disassembly::{Checked, Program};
+pub use shares::{assert_blocking_is_fair, blocking_script, build_stalls};
 pub use workloads::{
     LOOP_EVENTS, assert_exact_counts, assert_true_branches, assert_true_call_chains,
     build_branches, build_chains, build_counted_loop, count_loop_script, stat_count,

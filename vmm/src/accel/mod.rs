@@ -41,7 +41,7 @@ impl Accelerator {
     pub fn features(&self) -> Features {
         match self {
             Self::Kvm { host, .. } => host.features,
-            _ => Features::host(),
+            _ => Features::host_with_avx512(),
         }
     }
 

@@ -12,6 +12,7 @@ mod kernel;
 mod modules;
 mod names;
 mod notices;
+mod perf_hint;
 mod ports;
 mod record;
 mod session;
@@ -189,6 +190,11 @@ pub fn run(
             diagnostics::report(format_args!("to name JIT code: {}", names.report_command(None)));
         }
         None => {}
+    }
+    if matches!(ending, Ok(Ending::Status(1..))) {
+        perf_hint::hint(&options.command, &config.vpmu.model)
+            .into_iter()
+            .for_each(diagnostics::report);
     }
     Ok(transcript.explain(ending?))
 }

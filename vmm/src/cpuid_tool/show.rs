@@ -40,7 +40,12 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<Ending> {
     let tsc_khz = Calibration::start().finish().khz();
-    let model = cpuid::CpuModel::new(options.vpmu.model, options.cpus, tsc_khz, Features::host());
+    let model = cpuid::CpuModel::new(
+        options.vpmu.model,
+        options.cpus,
+        tsc_khz,
+        Features::host_with_avx512(),
+    );
     let table = options.cpuid.changes().table(&model)?;
     let mut text = String::new();
     if options.raw {

@@ -41,7 +41,8 @@ impl Machine {
         let choice = accel::select(&spec, guest, &|_| Ok(()))?;
         let loaded = boot::load(boot, &spec, &choice.ram)?;
         let resources = Resources::new(choice, calibration.finish());
-        let (tsc_khz, features) = (resources.clock.khz(), resources.accelerator.features());
+        let (tsc_khz, features) =
+            (resources.clock.khz(), spec.offer(resources.accelerator.features()));
         let model = CpuModel::new(spec.vpmu.model, spec.cpus, tsc_khz, features);
         let blueprint = Blueprint {
             guest,

@@ -76,7 +76,7 @@ impl Resources {
     fn for_saved(blueprint: &Blueprint, calibration: Calibration) -> Result<Self> {
         let clock = calibration.finish().at_rate(blueprint.tsc_khz);
         blueprint
-            .require_features("this host", cpuid::Features::host())
+            .require_features("this host", cpuid::Features::host_with_avx512())
             .map_err(|error| anyhow!("{error}; restore it on a host like the one that saved it"))?;
         let suits = |kvm: &kvm::HostKvm| {
             ensure!(
@@ -85,7 +85,13 @@ impl Resources {
                 clock.khz(),
                 clock.host_khz()
             );
-            blueprint.require_features("this host's KVM", kvm.features)
+            blueprint.require_features("this host's KVM", kvm.features)?;
+            let layout = blueprint.cpuid.avx512_layout();
+            ensure!(
+                layout.is_none() || layout == kvm.features.avx512_layout(),
+                "the guest's XSAVE areas are laid out for another vendor, and only the engine follows that"
+            );
+            Ok(())
         };
         let choice = accel::select(&blueprint.spec, blueprint.guest, &suits)?;
         let exposures = blueprint.arch_capabilities & !choice.accelerator.arch_capabilities();

@@ -9,6 +9,7 @@ mod platform;
 mod pool;
 mod rest;
 mod saved;
+mod uncounted;
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -117,6 +118,10 @@ impl Vcpu {
         }
         if !self.board().stopper.is_stopped() {
             self.rdpmc_trap = executor.rest(&mut self.cpu)?.or(self.rdpmc_trap.take());
+            // No register shows that a precise record is due, so a snapshot would lose it.
+            if self.cpu.pmu.is_pebs_due() {
+                self.cpu.run(&mut self.platform, 1);
+            }
         }
         Ok(())
     }
@@ -127,6 +132,7 @@ impl Vcpu {
         self.drop_old_trap();
         let exit =
             self.observers.run(executor, &mut self.cpu, &mut self.platform, &mut self.stats)?;
+        uncounted::report(&std::mem::take(&mut self.cpu.engine.uncounted_events));
         let outcome = self.handle_exit(exit);
         self.tell_debugger(outcome)
     }

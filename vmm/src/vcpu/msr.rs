@@ -53,13 +53,14 @@ impl Msrs {
     /// The values as firmware leaves them: all write-back, but for the device hole.
     pub fn new(pmu: &PmuModel, arch_capabilities: u64) -> Self {
         let perfmon = if pmu.has_counters() { MISC_PERFMON_AVAILABLE } else { 0 };
+        let pebs = if pmu.has_pebs() { 0 } else { MISC_PEBS_UNAVAILABLE };
         let mut variable_mtrrs = [0; 2 * VARIABLE_MTRRS];
         variable_mtrrs[0] = DEVICE_HOLE.start | UNCACHEABLE;
         variable_mtrrs[1] =
             DEVICE_HOLE.start.wrapping_sub(DEVICE_HOLE.end) & MTRR_ADDRESS | MTRR_ENABLE;
         Self {
             arch_capabilities,
-            misc_enable: MISC_FAST_STRINGS | MISC_BTS_UNAVAILABLE | MISC_PEBS_UNAVAILABLE | perfmon,
+            misc_enable: MISC_FAST_STRINGS | MISC_BTS_UNAVAILABLE | pebs | perfmon,
             mcg_status: 0,
             mtrr_def_type: MTRR_ENABLE | WRITE_BACK,
             variable_mtrrs,

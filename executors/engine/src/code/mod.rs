@@ -86,7 +86,7 @@ impl CodeCache {
         {
             let key = self.blocks.key(core)?;
             // The last few instructions before a counter overflows are always interpreted.
-            let fits = core.slice_end - core.tally.instructions >= LONGEST_TRANSLATION.into();
+            let fits = core.slice_end - core.tally.instructions > LONGEST_TRANSLATION.into();
             let hot = hot.filter(|_| fits);
             if hot.is_some()
                 && let Some(Some(translator)) = &mut self.translator

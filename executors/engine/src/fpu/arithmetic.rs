@@ -3,14 +3,14 @@
 use iced_x86::{Encoder, Instruction, Mnemonic};
 
 use super::host::Frame;
-use super::image::Fields;
-use super::image::{exceptions, mxcsr};
+use super::image::{Fields, Registers, exceptions, mxcsr};
 use super::op::{Access, Class, Op};
 use crate::bits::{cr4, rflags};
 use crate::cpu::Core;
 use crate::decode::Decoded;
 use crate::fault::Fault;
 use crate::{Exception, FpuState};
+use executor::Avx512State;
 
 /// The exceptions that are found in the operands. An unmasked one hides those of the results.
 const PRE_COMPUTATION: u32 =
@@ -20,6 +20,8 @@ const UNDERFLOW: u32 = exceptions::UNDERFLOW as u32;
 /// An instruction's results, made on copies of the registers so that it can still fault.
 struct Trial {
     fpu: FpuState,
+    /// A copy is made only for the instructions that can change it.
+    avx512: Option<Avx512State>,
     gpr: [u64; 16],
     frame: Frame,
 }
@@ -34,16 +36,17 @@ impl Core<'_> {
         if op.uses_mxcsr && (stores || frame.mxcsr & mxcsr::MASKS != mxcsr::MASKS) {
             let trial = self.try_instruction(op, frame)?;
             if stores {
-                self.write_bytes(address, &trial.frame.operand[..op.operand.size.into()])?;
+                self.store_operand(op, address, &trial.frame)?;
             }
             self.commit(op, &trial);
             return Ok(());
         }
 
         // Either nothing can fault from here on, or the store is the instruction's only effect.
-        self.engine.host_fpu.run(op, &mut self.state.fpu, &mut self.state.gpr, &mut frame)?;
+        let crate::CpuState { fpu, avx512, gpr, .. } = self.state;
+        self.engine.host_fpu.run(op, fpu, Some(avx512), gpr, &mut frame)?;
         if stores {
-            return self.write_bytes(address, &frame.operand[..op.operand.size.into()]);
+            return self.store_operand(op, address, &frame);
         }
         if op.uses_mxcsr {
             self.state.fpu.set_mxcsr(frame.mxcsr);
@@ -99,9 +102,22 @@ impl Core<'_> {
         let address = self.address(decoded);
         Fault::GP.unless(address & (u64::from(op.operand.alignment) - 1) == 0)?;
         if op.operand.access == Access::Read {
-            self.read_bytes(address, &mut frame.operand[..op.operand.size.into()])?;
+            let data = &mut frame.operand[..op.operand.size.into()];
+            match op.masking {
+                Some(masking) => self.read_masked(masking, address, data)?,
+                None => self.read_bytes(address, data)?,
+            }
         }
         Ok(address)
+    }
+
+    #[inline]
+    fn store_operand(&mut self, op: &Op, address: u64, frame: &Frame) -> Result<(), Fault> {
+        let data = &frame.operand[..op.operand.size.into()];
+        match op.masking {
+            Some(masking) => self.write_masked(masking, address, data),
+            None => self.write_bytes(address, data),
+        }
     }
 
     /// Works out an instruction's results, or raises the unmasked SIMD exception that it meets.
@@ -140,7 +156,7 @@ impl Core<'_> {
         if op.shape.code.mnemonic() == Mnemonic::Vcvtps2ph {
             // It never flushes, so look for the values that become denormal halves exactly.
             const SMALLEST_HALF: f32 = 1.0 / (1 << 24) as f32;
-            let source = self.state.fpu.vector(op.shape.registers[1]);
+            let source = self.state.vector(op.shape.registers[1]);
             let tiny = source.as_chunks().0.iter().any(|&lane| {
                 let units = f32::from_le_bytes(lane).abs() / SMALLEST_HALF;
                 (1.0..1024.0).contains(&units) && units.fract() == 0.0
@@ -153,13 +169,16 @@ impl Core<'_> {
 
     #[inline]
     fn run_on_copy(&mut self, op: &Op, frame: Frame) -> Result<Trial, Fault> {
-        let mut trial = Trial { fpu: self.state.fpu.clone(), gpr: self.state.gpr, frame };
-        self.host_fpu.run(op, &mut trial.fpu, &mut trial.gpr, &mut trial.frame)?;
+        let avx512 = op.is_vex_or_evex().then(|| self.state.avx512.clone());
+        let mut trial = Trial { fpu: self.state.fpu.clone(), avx512, gpr: self.state.gpr, frame };
+        let Trial { fpu, avx512, gpr, frame } = &mut trial;
+        self.host_fpu.run(op, fpu, avx512.as_mut(), gpr, frame)?;
         Ok(trial)
     }
 
     fn commit(&mut self, op: &Op, trial: &Trial) {
         self.state.fpu.0 = trial.fpu.0;
+        trial.avx512.iter().for_each(|avx512| self.state.avx512.0 = avx512.0);
         self.state.gpr = trial.gpr;
         if op.writes_flags {
             self.state.set_flags(rflags::STATUS, trial.frame.rflags);

@@ -1,13 +1,13 @@
 //! The allow-list: which instruction-set extensions may run on the host for this guest.
 
 use bitflags::bitflags;
-use cpuid::{CpuidTable, Live};
+use cpuid::{CpuidTable, Feature, Live};
 use iced_x86::CpuidFeature;
 
 bitflags! {
     /// The optional extensions. x87, MMX, FXSR, SSE and SSE2 are part of x86-64 and need no bit.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub(super) struct Features: u16 {
+    pub(super) struct Features: u64 {
         const SSE3 = 1 << 0;
         const SSSE3 = 1 << 1;
         const SSE4_1 = 1 << 2;
@@ -22,8 +22,39 @@ bitflags! {
         const XSAVE = 1 << 11;
         const XSAVEC = 1 << 12;
         const XSAVES = 1 << 13;
+        /// One bit for each of [`NEWER`].
+        const NEWER = u64::MAX << 14;
     }
 }
+
+/// The extensions that a host is as likely to lack as to have.
+const NEWER: [(CpuidFeature, Feature); 22] = {
+    use {CpuidFeature as F, Feature::*};
+    [
+        (F::SSE4A, Sse4a),
+        (F::GFNI, Gfni),
+        (F::VAES, Vaes),
+        (F::VPCLMULQDQ, Vpclmulqdq),
+        (F::AVX_VNNI, AvxVnni),
+        (F::AVX_IFMA, AvxIfma),
+        (F::AVX_VNNI_INT8, AvxVnniInt8),
+        (F::AVX_NE_CONVERT, AvxNeConvert),
+        (F::AVX512F, Avx512f),
+        (F::AVX512DQ, Avx512dq),
+        (F::AVX512CD, Avx512cd),
+        (F::AVX512BW, Avx512bw),
+        (F::AVX512VL, Avx512vl),
+        (F::AVX512_IFMA, Avx512Ifma),
+        (F::AVX512_VBMI, Avx512Vbmi),
+        (F::AVX512_VBMI2, Avx512Vbmi2),
+        (F::AVX512_VNNI, Avx512Vnni),
+        (F::AVX512_BITALG, Avx512Bitalg),
+        (F::AVX512_VPOPCNTDQ, Avx512Vpopcntdq),
+        (F::AVX512_VP2INTERSECT, Avx512Vp2intersect),
+        (F::AVX512_FP16, Avx512Fp16),
+        (F::AVX512_BF16, Avx512Bf16),
+    ]
+};
 
 impl Features {
     /// What an instruction needs, or `None` if it belongs to an extension that is not listed here.
@@ -49,9 +80,13 @@ impl Features {
             F::XSAVE => Some(Self::XSAVE),
             F::XSAVEC => Some(Self::XSAVEC),
             F::XSAVES => Some(Self::XSAVES),
-            _ => None,
+            _ => NEWER.iter().position(|(newer, _)| newer == feature).map(Self::newer),
         };
         features.iter().map(needed).collect()
+    }
+
+    fn newer(index: usize) -> Self {
+        Self::from_bits_retain(1 << (Self::NEWER.bits().trailing_zeros() as usize + index))
     }
 
     /// What `table` shows the guest and this host can also run.
@@ -60,6 +95,12 @@ impl Features {
         let leaf_1_ecx = table.query(1, 0, &live).ecx;
         let leaf_7_ebx = table.query(7, 0, &live).ebx;
         let leaf_d_1_eax = table.query(0xD, 1, &live).eax;
+        let host = cpuid::Features::host_with_avx512();
+        let is_offered = |&index: &usize| {
+            let feature = NEWER[index].1;
+            host.has(feature)
+                && feature.is_reported_by(|leaf, subleaf| table.query(leaf, subleaf, &live))
+        };
         [
             (Self::SSE3, leaf_1_ecx, 0, is_x86_feature_detected!("sse3")),
             (Self::PCLMULQDQ, leaf_1_ecx, 1, is_x86_feature_detected!("pclmulqdq")),
@@ -80,6 +121,7 @@ impl Features {
         .into_iter()
         .filter(|&(_, register, bit, on_host)| on_host && register & (1 << bit) != 0)
         .map(|(feature, ..)| feature)
+        .chain((0..NEWER.len()).filter(is_offered).map(Self::newer))
         .collect()
     }
 }

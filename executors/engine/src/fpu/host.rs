@@ -2,12 +2,13 @@
 #![allow(unsafe_code, reason = "calls generated code")]
 
 use cpuid::CpuidTable;
+use executor::Avx512State;
 use rustc_hash::FxHashMap;
 
 use super::features::Features;
 use super::image::Fields;
 use super::image::{self, Vector, mxcsr};
-use super::op::{Kind, Op};
+use super::op::{Class, Kind, Op};
 use super::stub;
 use crate::bits::rflags;
 use crate::code_memory::CodeMemory;
@@ -17,11 +18,12 @@ use crate::{Exception, FpuState, Unsupported};
 /// Room for some 30,000 stubs. When it runs out, all are dropped and made again on demand.
 const STUB_MEMORY: usize = 1 << 20;
 
-type Stub = unsafe extern "sysv64" fn(&mut FpuState, &mut Frame, &mut [u64; 16]);
+type Stub =
+    unsafe extern "sysv64" fn(&mut FpuState, &mut Frame, &mut [u64; 16], Option<&mut Avx512State>);
 
 /// What a stub reads and writes besides the guest's registers.
 #[derive(Clone)]
-#[repr(C, align(32))]
+#[repr(C, align(64))]
 pub(super) struct Frame {
     /// Stands in for the memory operand. It is aligned for any instruction.
     pub operand: Vector,
@@ -33,7 +35,7 @@ pub(super) struct Frame {
 
 impl Frame {
     pub fn new(rflags: u64, mxcsr: u32) -> Self {
-        Self { operand: Vector::default(), rflags, mxcsr, host_mxcsr: mxcsr::INITIAL }
+        Self { operand: [0; _], rflags, mxcsr, host_mxcsr: mxcsr::INITIAL }
     }
 }
 
@@ -42,7 +44,9 @@ pub(crate) struct HostFpu {
     features: Features,
     /// `None` if the host refused it. Guests that use no FPU still run then.
     memory: Option<CodeMemory>,
-    stubs: FxHashMap<u64, Stub>,
+    stubs: FxHashMap<(u64, u32), Stub>,
+    /// Where XSAVE puts the AVX-512 registers, if the guest has them.
+    pub(super) avx512_layout: Option<xsave::Avx512Layout>,
 }
 
 impl HostFpu {
@@ -50,13 +54,23 @@ impl HostFpu {
         let memory = CodeMemory::new(STUB_MEMORY)
             .inspect_err(|error| log::error!("cannot map an executable memfd: {error}"))
             .ok();
-        Self { features: Features::available(table), memory, stubs: FxHashMap::default() }
+        let features = Features::available(table);
+        let has_avx512 = Features::needed_for(&[iced_x86::CpuidFeature::AVX512F])
+            .is_some_and(|it| features.contains(it));
+        let avx512_layout = table.avx512_layout().filter(|_| has_avx512);
+        Self { features, memory, stubs: FxHashMap::default(), avx512_layout }
     }
 
     /// Whether both the guest's CPUID table and the host have what `op` needs.
     #[inline]
     pub(super) fn allows(&self, op: &Op) -> bool {
-        self.features.contains(op.needs)
+        self.features.contains(op.needs) && (op.class != Class::Avx512 || self.has_avx512())
+    }
+
+    /// Whether both the guest and the host have the AVX-512 registers.
+    #[inline]
+    pub fn has_avx512(&self) -> bool {
+        self.avx512_layout.is_some()
     }
 
     /// Runs an instruction of `Kind::Vector` or `Kind::Stack`.
@@ -68,6 +82,7 @@ impl HostFpu {
         &mut self,
         op: &Op,
         fpu: &mut FpuState,
+        avx512: Option<&mut Avx512State>,
         gpr: &mut [u64; 16],
         frame: &mut Frame,
     ) -> Result<(), Fault> {
@@ -84,11 +99,12 @@ impl HostFpu {
             fpu.normalize_x87();
             fpu.set_mxcsr(frame.mxcsr);
         }
-        // SAFETY: the stub is live, keeps to the ABI, and reaches only its three arguments. It
+        assert!(avx512.is_some() || !op.is_vex_or_evex());
+        // SAFETY: the stub is live, keeps to the ABI, and reaches only its arguments. It
         // cannot fault: the host has the instruction, the memory operand is aligned and large
         // enough, MXCSR is valid and masks everything, no x87 exception is pending, and of RFLAGS
         // only the status flags are loaded.
-        unsafe { stub(fpu, frame, gpr) };
+        unsafe { stub(fpu, frame, gpr, avx512) };
         if op.kind == Kind::Stack {
             fpu.0[image::HOST_DEPENDENT].copy_from_slice(&kept);
         }
@@ -100,7 +116,7 @@ impl HostFpu {
         let fits = op.shape.code.op_code().memory_size().size() <= size_of::<Vector>();
         Fault::UD
             .unless(self.allows(op) && fits && matches!(op.kind, Kind::Vector | Kind::Stack))?;
-        let code = stub::assemble(op).map_err(|_| Fault::UnknownInstruction)?;
+        let code = stub::assemble(op, self.has_avx512()).map_err(|_| Fault::UnknownInstruction)?;
         let memory = self.memory.as_mut().ok_or(Unsupported::NoExecutableMemory)?;
         let entry = memory.append(&code).or_else(|| {
             self.stubs.clear();

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use iced_x86::Register;
 
-use crate::FpuState;
+use crate::{CpuState, FpuState};
 
 const FCW: usize = 0;
 const FSW: usize = 2;
@@ -65,8 +65,13 @@ pub(super) struct LastInstruction {
     pub data: u64,
 }
 
-/// The contents of an MMX, XMM or YMM register, zero-extended.
-pub(super) type Vector = [u8; 32];
+/// The contents of an MMX, XMM, YMM or ZMM register, zero-extended.
+pub(super) type Vector = [u8; 64];
+
+/// Where the AVX-512 state has the upper half of one of ZMM0 to ZMM15, or all of a later register.
+pub(crate) const fn zmm_offset(number: usize) -> usize {
+    if number < 16 { 64 + 32 * number } else { 576 + 64 * (number - 16) }
+}
 
 pub(super) const fn xmm_offset(number: usize) -> usize {
     FpuState::XMM + number * SLOT
@@ -178,23 +183,40 @@ impl FpuState {
         self.set_control_and_status(self.control_word(), self.status_word() & !fsw::TOP);
         self.set_occupied(0xFF);
     }
+}
 
+#[easy_ext::ext(Registers)]
+impl CpuState {
     pub(super) fn vector(&self, register: Register) -> Vector {
-        let number = register.number();
-        let mut value = Vector::default();
+        let (number, fpu, mut value) = (register.number(), &self.fpu, [0; _]);
         if register.is_mm() {
-            value[..8].copy_from_slice(&self.st((number + 8 - self.top()) % 8)[..8]);
+            value[..8].copy_from_slice(&fpu.st((number + 8 - fpu.top()) % 8)[..8]);
+        } else if number < 16 {
+            value[..SLOT].copy_from_slice(&fpu.get::<SLOT>(xmm_offset(number)));
+            value[SLOT..2 * SLOT].copy_from_slice(&fpu.get::<SLOT>(ymm_upper_offset(number)));
+            value[2 * SLOT..].copy_from_slice(&self.avx512.0[zmm_offset(number)..][..2 * SLOT]);
         } else {
-            value[..SLOT].copy_from_slice(&self.get::<SLOT>(xmm_offset(number)));
+            value.copy_from_slice(&self.avx512.0[zmm_offset(number)..][..4 * SLOT]);
         }
-        if register.is_ymm() {
-            value[SLOT..].copy_from_slice(&self.get::<SLOT>(ymm_upper_offset(number)));
-        }
+        value[register.size()..].fill(0);
         value
     }
 
-    pub(super) fn set_ymm(&mut self, number: usize, value: &Vector) {
-        self.put(xmm_offset(number), &value[..SLOT]);
-        self.put(ymm_upper_offset(number), &value[SLOT..]);
+    /// Sets all of a ZMM register.
+    pub(super) fn set_vector(&mut self, number: usize, value: &Vector) {
+        let rest = if number < 16 { &value[2 * SLOT..] } else { value };
+        self.avx512.0[zmm_offset(number)..][..rest.len()].copy_from_slice(rest);
+        if number < 16 {
+            self.fpu.put(xmm_offset(number), &value[..SLOT]);
+            self.fpu.put(ymm_upper_offset(number), &value[SLOT..2 * SLOT]);
+        }
+    }
+
+    pub(super) fn opmask(&self, register: Register) -> u64 {
+        u64::from_le_bytes(self.avx512.0.as_chunks().0[register.number()])
+    }
+
+    pub(super) fn set_opmask(&mut self, register: Register, value: u64) {
+        self.avx512.0.as_chunks_mut().0[register.number()] = value.to_le_bytes();
     }
 }

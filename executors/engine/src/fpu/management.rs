@@ -85,7 +85,9 @@ impl Core<'_> {
     fn xsave(&mut self, op: SaveOp, decoded: &Decoded) -> Result<(), Fault> {
         let address = self.area_address(decoded, xsave::ALIGNMENT)?;
         self.state.fpu.mark_in_use();
-        let save = Save::new(op, self.request(decoded), &self.state.fpu.0, &*self.pmu);
+        let avx512 = self.host_fpu.avx512_layout.map(|layout| (layout, &self.state.avx512.0));
+        let save =
+            Save::with_avx512(op, self.request(decoded), &self.state.fpu.0, &*self.pmu, avx512);
         self.probe_ranges(address, save.ranges())?;
         let mut area = [0; MAX_AREA_SIZE];
         if op == SaveOp::Xsave {
@@ -96,6 +98,7 @@ impl Core<'_> {
             self.settle_pmu();
         }
         save.store(&self.state.fpu.0, self.pmu, &mut area)?;
+        save.store_avx512(&self.state.avx512.0, &mut area);
         self.write_ranges(address, save.ranges(), &area)
     }
 
@@ -103,7 +106,8 @@ impl Core<'_> {
         let address = self.area_address(decoded, xsave::ALIGNMENT)?;
         let mut header = [0; HEADER.end - HEADER.start];
         self.read_bytes(address.wrapping_add(HEADER.start as u64), &mut header)?;
-        self.restore(&Restore::new(op, self.request(decoded), &header, &*self.pmu)?, address)
+        let (request, layout) = (self.request(decoded), self.host_fpu.avx512_layout);
+        self.restore(&Restore::with_avx512(op, request, &header, &*self.pmu, layout)?, address)
     }
 
     fn restore(&mut self, restore: &Restore, address: u64) -> Result<(), Fault> {
@@ -116,6 +120,7 @@ impl Core<'_> {
         }
         self.state.fpu.mark_in_use();
         restore.load(&area, &mut self.state.fpu.0, self.pmu)?;
+        restore.load_avx512(&area, &mut self.state.avx512.0);
         self.state.fpu.mark_in_use();
         self.state.fpu.normalize_x87();
         self.state.fpu.clear_x87_padding();

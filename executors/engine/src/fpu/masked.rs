@@ -4,8 +4,7 @@ use std::ops::Range;
 
 use iced_x86::{Instruction, Register};
 
-use super::image::Fields;
-use super::image::Vector;
+use super::image::{Fields, Registers, Vector};
 use super::op::{Access, Op};
 use crate::cpu::Core;
 use crate::decode::Decoded;
@@ -44,11 +43,11 @@ impl Core<'_> {
         if op.operand.access == Access::Write {
             return self.store_selected(address, source, mask, element);
         }
-        let mut value = Vector::default();
-        for bytes in selected(self.state.fpu.vector(mask), element) {
+        let mut value = [0; _];
+        for bytes in selected(self.state.vector(mask), element) {
             self.read_bytes(address.wrapping_add(bytes.start as u64), &mut value[bytes])?;
         }
-        self.state.fpu.set_ymm(destination.number(), &value);
+        self.state.set_vector(destination.number(), &value);
         Ok(())
     }
 
@@ -61,19 +60,19 @@ impl Core<'_> {
         let indices = instruction.memory_index().size() / index_size;
         let used = destination.size().min(indices * element);
 
-        let mut value = self.state.fpu.vector(destination);
-        let mut remaining = self.state.fpu.vector(mask);
+        let mut value = self.state.vector(destination);
+        let mut remaining = self.state.vector(mask);
         remaining[used..].fill(0);
         for bytes in selected(remaining, element) {
             let address = self.element_address(instruction, 1, bytes.start / element)?;
             self.read_bytes(address, &mut value[bytes.clone()])?;
             remaining[bytes].fill(0);
-            self.state.fpu.set_ymm(destination.number(), &value);
-            self.state.fpu.set_ymm(mask.number(), &remaining);
+            self.state.set_vector(destination.number(), &value);
+            self.state.set_vector(mask.number(), &remaining);
         }
         value[used..].fill(0);
-        self.state.fpu.set_ymm(destination.number(), &value);
-        self.state.fpu.set_ymm(mask.number(), &Vector::default());
+        self.state.set_vector(destination.number(), &value);
+        self.state.set_vector(mask.number(), &[0; _]);
         Ok(())
     }
 
@@ -85,10 +84,19 @@ impl Core<'_> {
         mask: Register,
         element: usize,
     ) -> Result<(), Fault> {
-        let value = self.state.fpu.vector(source);
-        let elements = selected(self.state.fpu.vector(mask), element);
+        let value = self.state.vector(source);
+        self.write_elements(address, &value, selected(self.state.vector(mask), element))
+    }
+
+    /// Stores all of these `elements` of `value`, or none.
+    pub(super) fn write_elements(
+        &mut self,
+        address: u64,
+        value: &[u8],
+        elements: impl Iterator<Item = Range<usize>> + Clone,
+    ) -> Result<(), Fault> {
         for bytes in elements.clone() {
-            self.check_write(address.wrapping_add(bytes.start as u64), element)?;
+            self.check_write(address.wrapping_add(bytes.start as u64), bytes.len())?;
         }
         for bytes in elements {
             self.write_bytes(address.wrapping_add(bytes.start as u64), &value[bytes])?;
@@ -97,7 +105,7 @@ impl Core<'_> {
     }
 
     /// The linear address of an implicit operand, or of one element of a gather.
-    fn element_address(
+    pub(super) fn element_address(
         &self,
         instruction: &Instruction,
         operand: u32,
@@ -108,7 +116,7 @@ impl Core<'_> {
                 self.state.gpr[register.full_register().number()]
             } else if register.is_vector_register() {
                 let mut index = [0; 8];
-                let indices = self.state.fpu.vector(register);
+                let indices = self.state.vector(register);
                 index[..size].copy_from_slice(indices.get(element * size..)?.get(..size)?);
                 u64::from_le_bytes(index)
             } else {

@@ -1,4 +1,4 @@
-//! x87, MMX, SSE and AVX, and the instructions that save and restore their state.
+//! x87, MMX, SSE, AVX and AVX-512, and the instructions that save and restore their state.
 //!
 //! Host and guest share an instruction set, so arithmetic is not modelled here. Each allowed
 //! instruction is encoded afresh for the host and run on the guest's registers, which makes it
@@ -11,6 +11,7 @@ mod image;
 mod management;
 mod masked;
 pub(crate) mod op;
+mod opmask;
 mod stub;
 #[cfg(test)]
 mod tests;
@@ -19,6 +20,7 @@ mod x87;
 pub(crate) use self::host::HostFpu;
 use self::image::Fields;
 use self::image::mxcsr;
+pub(crate) use self::image::zmm_offset;
 pub(crate) use self::op::{Access, Op, Operand};
 use self::op::{Class, Kind};
 use crate::bits::{cr0, cr4};
@@ -41,8 +43,8 @@ pub(crate) fn execute(core: &mut Core, decoded: &Decoded) -> Result<(), Fault> {
 
 pub(crate) struct Plain {
     pub operand: Operand,
-    /// It is VEX-encoded, so it reads or writes the upper halves of the YMM registers.
-    pub is_vex: bool,
+    /// Which of the answers of [`copies_allowed`] it needs.
+    pub level: usize,
 }
 
 impl HostFpu {
@@ -51,18 +53,21 @@ impl HostFpu {
     pub fn plain(&self, op: &Op) -> Option<Plain> {
         (matches!(op.kind, Kind::Vector | Kind::ZeroUpper) && self.allows(op)).then_some(Plain {
             operand: op.operand,
-
-            is_vex: op.class == Class::Avx,
+            level: usize::from(op.is_vex_or_evex()) + usize::from(op.class == Class::Avx512),
         })
     }
 }
 
-/// Whether the plain SSE instructions, and the plain AVX ones, can run on the host with no further
+/// Whether the plain SSE, AVX and AVX-512 instructions can run on the host with no further
 /// check: the control registers allow them and MXCSR is valid and masks every exception.
-pub(crate) fn copies_allowed(state: &CpuState) -> [bool; 2] {
+pub(crate) fn copies_allowed(state: &CpuState) -> [bool; 3] {
     let masked = state.fpu.mxcsr() & (mxcsr::MASKS | !mxcsr::VALID) == mxcsr::MASKS;
     let sse = masked && check_enabled(state, Class::Sse).is_ok();
-    [sse, sse && check_enabled(state, Class::Avx).is_ok()]
+    [
+        sse,
+        sse && check_enabled(state, Class::Avx).is_ok(),
+        sse && check_enabled(state, Class::Avx512).is_ok(),
+    ]
 }
 
 impl Op {
@@ -75,7 +80,9 @@ impl Op {
 impl Core<'_> {
     #[inline]
     fn execute_fpu(&mut self, op: &Op, decoded: &Decoded) -> Result<(), Fault> {
-        Fault::UD.unless(self.host_fpu.allows(op))?;
+        let is_newer = op.needs.intersects(features::Features::NEWER);
+        let lacking = if is_newer { Fault::UnknownInstruction } else { Fault::UD };
+        lacking.unless(self.host_fpu.allows(op))?;
         check_enabled(self.state, op.class)?;
         match op.kind {
             Kind::Vector => self.vector_arithmetic(op, decoded),
@@ -86,17 +93,18 @@ impl Core<'_> {
                 self.write_bytes(self.address(decoded), &self.state.fpu.mxcsr().to_le_bytes())
             }
             Kind::ZeroUpper => {
-                self.zero_vectors(image::ymm_upper_offset);
+                self.zero_upper_parts();
                 Ok(())
             }
             Kind::ZeroAll => {
-                self.zero_vectors(image::ymm_upper_offset);
+                self.zero_upper_parts();
                 self.zero_vectors(image::xmm_offset);
                 Ok(())
             }
             Kind::MaskedByteStore => self.masked_byte_store(&decoded.instruction),
             Kind::MaskedMove(element) => self.masked_move(op, decoded, element.into()),
             Kind::Gather => self.gather(&decoded.instruction),
+            Kind::GatherOrScatter => self.gather_or_scatter(decoded),
             Kind::Management(management) => self.manage_state(management, decoded),
         }
     }
@@ -108,6 +116,12 @@ impl Core<'_> {
         Fault::GP.unless(value & !mxcsr::VALID == 0)?;
         self.state.fpu.set_mxcsr(value);
         Ok(())
+    }
+
+    fn zero_upper_parts(&mut self) {
+        let count = if self.state.is_64_bit() { 16 } else { 8 };
+        self.state.avx512.0[zmm_offset(0)..zmm_offset(count)].fill(0);
+        self.zero_vectors(image::ymm_upper_offset);
     }
 
     /// Zeroes one half of each YMM register that this mode can name.
@@ -136,8 +150,9 @@ fn check_enabled(state: &CpuState, class: Class) -> Result<(), Fault> {
         Class::X87 => (true, switched || emulated),
         Class::Mmx => (!emulated, switched),
         Class::Sse => (!emulated && state.cr4 & cr4::OSFXSR != 0, switched),
-        Class::Avx => {
-            let enabled = osxsave && state.xcr0 & XCR0_SSE_AVX == XCR0_SSE_AVX;
+        Class::Avx | Class::Avx512 => {
+            let needed = XCR0_SSE_AVX | if class == Class::Avx512 { xsave::AVX512 } else { 0 };
+            let enabled = osxsave && state.xcr0 & needed == needed;
             (enabled && state.protected_mode(), switched)
         }
         Class::Xsave => (osxsave, switched),

@@ -2,9 +2,11 @@
 
 use iced_x86::{
     Code, CpuidFeature, EncodingKind, Instruction, Mnemonic as M, OpKind, Register, RflagsBits,
+    RoundingControl,
 };
 
 use super::features::Features;
+use super::opmask::Masking;
 
 /// All that execution needs to know about an instruction, worked out once.
 #[derive(Clone, Copy, Debug)]
@@ -13,6 +15,7 @@ pub(crate) struct Op {
     pub(super) class: Class,
     pub(super) needs: Features,
     pub(super) operand: Operand,
+    pub(super) masking: Option<Masking>,
     pub(super) shape: Shape,
     /// Rounds by MXCSR or may raise SIMD floating-point exceptions.
     pub(super) uses_mxcsr: bool,
@@ -36,6 +39,8 @@ pub(super) enum Kind {
     /// VMASKMOV and VPMASKMOV, with the size of an element.
     MaskedMove(u8),
     Gather,
+    /// AVX-512's.
+    GatherOrScatter,
     Management(Management),
 }
 
@@ -81,6 +86,8 @@ pub(super) enum Class {
     Mmx,
     Sse,
     Avx,
+    /// EVEX encodings, and the opmask instructions.
+    Avx512,
     Xsave,
     /// XGETBV and XSETBV.
     Xcr,
@@ -111,30 +118,62 @@ pub(super) struct Shape {
     /// By operand; `Register::None` stands for memory or the immediate.
     pub(super) registers: [Register; 4],
     pub(super) immediate: u8,
+    pub(super) second_immediate: u8,
+    opmask: Register,
+    rounding: RoundingControl,
+    /// Zeroing, broadcast and the suppression of exceptions, from the lowest bit up.
+    flags: u8,
 }
 
 impl Shape {
     fn of(instruction: &Instruction) -> Self {
-        let mut shape =
-            Self { code: instruction.code(), registers: [Register::None; 4], immediate: 0 };
+        let mut shape = Self {
+            code: instruction.code(),
+            registers: [Register::None; 4],
+            immediate: 0,
+            second_immediate: 0,
+            opmask: instruction.op_mask(),
+            rounding: instruction.rounding_control(),
+            flags: u8::from(instruction.zeroing_masking())
+                | u8::from(instruction.is_broadcast()) << 1
+                | u8::from(instruction.suppress_all_exceptions()) << 2,
+        };
         for (operand, register) in (0..instruction.op_count()).zip(&mut shape.registers) {
             match instruction.op_kind(operand) {
                 OpKind::Register => *register = instruction.op_register(operand),
                 OpKind::Immediate8 => shape.immediate = instruction.immediate8(),
+                OpKind::Immediate8_2nd => shape.second_immediate = instruction.immediate8_2nd(),
                 _ => {}
             }
         }
         shape
     }
 
-    /// A number that no other shape has.
-    pub(super) fn key(&self) -> u64 {
+    /// Gives `instruction` what EVEX adds to its operands.
+    pub(super) fn decorate(&self, instruction: &mut Instruction) {
+        instruction.set_op_mask(self.opmask);
+        instruction.set_rounding_control(self.rounding);
+        instruction.set_zeroing_masking(self.flags & 1 != 0);
+        instruction.set_is_broadcast(self.flags & 2 != 0);
+        instruction.set_suppress_all_exceptions(self.flags & 4 != 0);
+    }
+
+    /// Numbers that no other shape has.
+    pub(super) fn key(&self) -> (u64, u32) {
         let registers = u32::from_le_bytes(self.registers.map(|register| register as u8));
-        (self.code as u64) << 40 | u64::from(self.immediate) << 32 | u64::from(registers)
+        let rest = [self.second_immediate, self.opmask as u8, self.rounding as u8, self.flags];
+        (
+            (self.code as u64) << 40 | u64::from(self.immediate) << 32 | u64::from(registers),
+            u32::from_le_bytes(rest),
+        )
     }
 }
 
 impl Op {
+    pub(super) fn is_vex_or_evex(&self) -> bool {
+        matches!(self.class, Class::Avx | Class::Avx512)
+    }
+
     /// Returns `None` for an instruction that is not the FPU's, or is of an extension that no
     /// guest is offered. The guest's own CPUID table is consulted at execution.
     pub(crate) fn decode(instruction: &Instruction) -> Option<Self> {
@@ -151,14 +190,22 @@ impl Op {
                 Kind::Vector
             },
         );
+        // There are too many of the newer instructions to list, and their names are regular.
+        let name =
+            needs.intersects(Features::NEWER).then(|| format!("{:?}", instruction.mnemonic()));
+        let is_exact = |name: &String| {
+            ["Vp", "Vmov", "K", "Vaes", "Vgf", "Vextract"].iter().any(|it| name.starts_with(it))
+        };
         Some(Self {
             kind,
+            masking: name.as_ref().and_then(|name| Masking::of(instruction, name)),
             class,
             needs,
             operand: operand(instruction, class),
             shape,
             uses_mxcsr: needs.intersects(Features::FMA | Features::F16C)
-                || uses_mxcsr(instruction.mnemonic()),
+                || uses_mxcsr(instruction.mnemonic())
+                || name.is_some_and(|name| name.starts_with('V') && !is_exact(&name)),
             writes_flags: instruction.rflags_modified() & ARITHMETIC_FLAGS != 0,
         })
     }
@@ -188,6 +235,8 @@ fn class(instruction: &Instruction, shape: &Shape) -> Option<Class> {
         M::Fsetpm | M::Fsave | M::Fstsw => return None,
         _ if matches!(feature, XSAVE | XSAVEC | XSAVES) => Class::Xsave,
         _ if matches!(feature, FPU | FPU287 | FPU387 | FXSR) => Class::X87,
+        _ if instruction.encoding() == EncodingKind::EVEX => Class::Avx512,
+        _ if shape.registers.iter().any(|register| register.is_k()) => Class::Avx512,
         _ if instruction.encoding() == EncodingKind::VEX => Class::Avx,
         _ if shape.registers.iter().any(|register| register.is_xmm()) => Class::Sse,
         // These convert from memory under MXCSR, although they name no XMM register.
@@ -230,6 +279,7 @@ fn special_kind(instruction: &Instruction) -> Option<Kind> {
         M::Xrstors | M::Xrstors64 => Kind::Management(Management::Xrstors),
         M::Xgetbv => Kind::Management(Management::Xgetbv),
         M::Xsetbv => Kind::Management(Management::Xsetbv),
+        _ if instruction.is_vsib() && instruction.has_op_mask() => Kind::GatherOrScatter,
         _ if instruction.is_vsib() => Kind::Gather,
         _ => return None,
     })
@@ -249,7 +299,7 @@ fn operand(instruction: &Instruction, class: Class) -> Operand {
         _ => position == 0 && !matches!(mnemonic, M::Ldmxcsr | M::Vldmxcsr),
     };
     let alignment = match mnemonic {
-        M::Vmovaps | M::Vmovapd | M::Vmovdqa => size,
+        M::Vmovaps | M::Vmovapd | M::Vmovdqa | M::Vmovdqa32 | M::Vmovdqa64 => size,
         M::Vmovntps | M::Vmovntpd | M::Vmovntdq | M::Vmovntdqa => size,
         M::Movups | M::Movupd | M::Movdqu | M::Lddqu => 1,
         M::Pcmpestri | M::Pcmpestri64 | M::Pcmpestrm | M::Pcmpestrm64 => 1,

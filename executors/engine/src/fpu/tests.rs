@@ -19,13 +19,27 @@ fn memory_form(code: Code) -> Instruction {
         let first = match kind {
             K::xmm_reg | K::xmm_rm | K::xmm_vvvv | K::xmm_is4 => Register::XMM0,
             K::ymm_reg | K::ymm_rm | K::ymm_vvvv | K::ymm_is4 => Register::YMM0,
+            K::zmm_reg | K::zmm_rm | K::zmm_vvvv => Register::ZMM15,
+            K::k_reg | K::k_rm | K::k_vvvv | K::kp1_reg => Register::K2,
             K::mm_reg | K::mm_rm => Register::MM0,
             K::r32_reg | K::r32_rm => Register::ESI,
             K::r64_reg | K::r64_rm => Register::RSI,
             K::st0 | K::sti_opcode => Register::ST0,
+            K::imm8 if code.op_code().op_kinds()[..operand as usize].contains(kind) => {
+                instruction.set_op_kind(operand, OpKind::Immediate8_2nd);
+                continue;
+            }
             K::imm8 => {
                 instruction.set_op_kind(operand, OpKind::Immediate8);
                 continue;
+            }
+            K::mem_vsib32x
+            | K::mem_vsib32y
+            | K::mem_vsib32z
+            | K::mem_vsib64x
+            | K::mem_vsib64y
+            | K::mem_vsib64z => {
+                return Instruction::default();
             }
             _ => {
                 instruction.set_op_kind(operand, OpKind::Memory);
@@ -57,11 +71,11 @@ fn whatever_runs_on_the_host_has_a_stub_and_the_right_memory_operand() {
             used => panic!("{code:?} has the accesses {used:?}"),
         };
         assert_eq!((op.operand.access, usize::from(op.operand.size)), expected, "{code:?}");
-        assert!(op.operand.size <= 32 && !instruction.is_privileged(), "{code:?}");
-        assert!(stub::assemble(&op).is_ok(), "{code:?}");
+        assert!(op.operand.size <= 64 && !instruction.is_privileged(), "{code:?}");
+        assert!(stub::assemble(&op, true).is_ok(), "{code:?}");
         checked += 1;
     }
-    assert!(checked > 1100, "only {checked} encodings were checked");
+    assert!(checked > 3000, "only {checked} encodings were checked");
 }
 
 #[test]
@@ -73,11 +87,11 @@ fn only_offered_vector_instructions_are_plain() {
     let (ldmxcsr, vaddps) = (op(&[0x0F, 0xAE, 0x10]), op(&[0xC5, 0xFC, 0x58, 0x00]));
 
     let operand = Operand { access: Access::Read, size: 16, alignment: 16 };
-    assert_eq!(host.plain(&addps), Some(Plain { operand, is_vex: false }));
+    assert_eq!(host.plain(&addps), Some(Plain { operand, level: 0 }));
     assert_eq!([fld1, ldmxcsr, vaddps].map(|op| host.plain(&op)), [None; 3]);
-    assert_eq!(copies_allowed(&CpuState::default()), [false; 2]);
+    assert_eq!(copies_allowed(&CpuState::default()), [false; 3]);
     assert_eq!(
         copies_allowed(&CpuState { cr4: cr4::OSFXSR, ..CpuState::default() }),
-        [true, false]
+        [true, false, false]
     );
 }

@@ -143,7 +143,11 @@ fn transfer_handler(instruction: &Instruction) -> Option<Handler> {
         _ if is_no_op(instruction) => |_, _| Ok(()),
         _ if conditional && instruction.op_count() == 1 => transfer::setcc,
         _ if conditional => transfer::cmov,
-        Mov | Movzx | Movnti => transfer::mov,
+        Mov | Movzx | Movnti | Movdiri => transfer::mov,
+        Serialize => |c, _| {
+            c.serialize();
+            Ok(())
+        },
         Movsx | Movsxd => transfer::movsx,
         Lea => transfer::lea,
         Movbe => |c, d| transfer::swap_bytes(c, d, 1),

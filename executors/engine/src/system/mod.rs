@@ -7,6 +7,7 @@ mod flags;
 pub(crate) mod interrupt;
 mod io;
 mod msr;
+mod pebs;
 pub(crate) mod rdpmc_trap;
 mod segment;
 mod syscall;

@@ -39,7 +39,12 @@ impl Core<'_> {
         match self.state.core_msr(index) {
             Some(_) if !accepted => return Err(GeneralProtection),
             Some(register) => *register = value,
-            None if is_pmu => self.pmu.write_msr(index, value)?,
+            None if is_pmu => {
+                self.pmu.write_msr(index, value)?;
+                let event = self.pmu.uncounted_event(index, value);
+                let events = &mut self.engine.uncounted_events;
+                events.extend(event.filter(|event| events.len() < 64 && !events.contains(event)));
+            }
             None => self.platform.write_msr(index, value)?,
         }
         self.state.efer = self.state.efer & !efer::LMA | old_efer & efer::LMA;

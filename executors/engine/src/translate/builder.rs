@@ -89,8 +89,8 @@ pub(super) struct Builder<'a> {
     returns_here: bool,
     /// The instruction straddles two pages, so it cannot be found again by its key alone.
     straddles: bool,
-    /// Whether the translation has already checked that SSE, or AVX, may be used.
-    pub vectors_checked: [bool; 2],
+    /// Whether the translation has already checked that SSE, AVX or AVX-512 may be used.
+    pub vectors_checked: [bool; 3],
     pub windows: Windows,
     /// The guest register whose window the current instruction has opened, while `TEMP_2` has it.
     pub just_opened: Option<u8>,
@@ -116,7 +116,7 @@ impl<'a> Builder<'a> {
             is_last: false,
             returns_here: false,
             straddles: false,
-            vectors_checked: [false; 2],
+            vectors_checked: [false; 3],
             windows: Windows::default(),
             just_opened: None,
         }

@@ -128,11 +128,15 @@ pub(crate) struct Frame {
     pub(super) kernel_gs_base: u64,
     /// Nonzero if no interrupt is waiting, so that STI need not end the slice.
     pub(super) quiet: u64,
-    /// Nonzero if the guest's vector registers are in the host's, and it may use SSE, or AVX.
+    /// Nonzero if the guest's vector registers are in the host's, and it may use SSE, AVX or AVX-512.
     pub(super) sse: u64,
     pub(super) avx: u64,
+    pub(super) avx512: u64,
+    /// Nonzero if any of ZMM0 to ZMM15 has an upper half to load. Loading one slows some hosts.
+    pub(super) has_upper_halves: u64,
     pub(super) host_rsp: u64,
     pub(super) fpu: u64,
+    pub(super) avx512_state: u64,
     /// For the kernel and for ring 3: nonzero while no code has been unmapped or dropped since
     /// its shortcuts were.
     shortcuts_hold: [u64; 2],
@@ -229,6 +233,10 @@ impl Frame {
                     bank.host_targets.fill(bank.any_target);
                 }
             }
+        }
+        if self.avx512 != 0 {
+            let halves = &state.avx512.0[crate::fpu::zmm_offset(0)..crate::fpu::zmm_offset(16)];
+            self.has_upper_halves = halves.iter().fold(0, |all, byte| all | byte).into();
         }
         self.gpr = state.gpr;
         self.spilled.iter_mut().zip(SPILLED).for_each(|(value, guest)| *value = state.gpr[guest]);

@@ -5,9 +5,10 @@ use std::arch::naked_asm;
 use std::mem::offset_of;
 
 use super::frame::{ANCHOR, JUMP_CACHE_BITS, TARGET_BITS, bank_slot, slot, table};
-use crate::FpuState;
 use crate::code::Key;
+use crate::fpu::zmm_offset;
 use crate::memory::tlb::{Bank, CODE_PAGE_MARK, CODE_PAGES, Tables};
+use crate::{CpuState, FpuState};
 
 /// What [`run`] returns when a dispatcher found no translation.
 pub(super) const NO_SITE: u64 = 0;
@@ -72,7 +73,9 @@ pub(super) fn install(tables: &mut Tables) {
 /// Runs translated code until it leaves, and returns the return address of the site.
 ///
 /// `code` is an entry or a resume point of a live translation, made for these tables.
-pub(super) fn run(tables: &mut Tables, fpu: &mut FpuState, code: u64) -> u64 {
+pub(super) fn run(tables: &mut Tables, state: &mut CpuState, code: u64) -> u64 {
+    let CpuState { fpu, avx512, .. } = state;
+    tables.frame.avx512_state = std::ptr::from_mut(avx512).expose_provenance() as u64;
     let anchor = offset_of!(Tables, frame) + ANCHOR;
     // SAFETY: a `Translator` exists only on a suitable host, after `install`, and is this module's
     // only caller. Its code holds nothing but glue and allow-listed instructions, each encoded
@@ -111,6 +114,20 @@ unsafe extern "sysv64" fn enter(anchor: *mut u8, code: u64, fpu: *mut FpuState) 
         "vmovaps xmm\\n, [rdx + {xmm} + 16 * \\n]",
         "vinsertf128 ymm\\n, ymm\\n, [rdx + {ymm_high} + 16 * \\n], 1",
         ".endr",
+        "cmp qword ptr [rsp + {avx512}], 0",
+        "je 2f",
+        "mov rdx, [rsp + {avx512_state}]",
+        ".irp n, 0, 1, 2, 3, 4, 5, 6, 7",
+        "kmovq k\\n, [rdx + 8 * \\n]",
+        ".endr",
+        ".irp n, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31",
+        "vmovaps zmm\\n, [rdx + {zmm16} + 64 * (\\n - 16)]",
+        ".endr",
+        "cmp qword ptr [rsp + {has_upper_halves}], 0",
+        "je 2f",
+        ".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15",
+        "vinsertf64x4 zmm\\n, zmm\\n, [rdx + {zmm0} + 32 * \\n], 1",
+        ".endr",
         "2:",
         "mov r13, [rsp + {counts}]",
         "mov eax, [rsp + {status}]",
@@ -131,6 +148,11 @@ unsafe extern "sysv64" fn enter(anchor: *mut u8, code: u64, fpu: *mut FpuState) 
         mxcsr = const FpuState::MXCSR,
         xmm = const FpuState::XMM,
         ymm_high = const FpuState::YMM_HIGH,
+        avx512 = const slot!(avx512).displacement,
+        avx512_state = const slot!(avx512_state).displacement,
+        has_upper_halves = const slot!(has_upper_halves).displacement,
+        zmm0 = const zmm_offset(0),
+        zmm16 = const zmm_offset(16),
     )
 }
 
@@ -154,6 +176,19 @@ unsafe extern "sysv64" fn leave() {
         "vmovaps [rdx + {xmm} + 16 * \\n], xmm\\n",
         "vextractf128 [rdx + {ymm_high} + 16 * \\n], ymm\\n, 1",
         ".endr",
+        "cmp qword ptr [rsp + {avx512}], 0",
+        "je 3f",
+        "mov rdx, [rsp + {avx512_state}]",
+        ".irp n, 0, 1, 2, 3, 4, 5, 6, 7",
+        "kmovq [rdx + 8 * \\n], k\\n",
+        ".endr",
+        ".irp n, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31",
+        "vmovaps [rdx + {zmm16} + 64 * (\\n - 16)], zmm\\n",
+        ".endr",
+        ".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15",
+        "vextractf64x4 [rdx + {zmm0} + 32 * \\n], zmm\\n, 1",
+        ".endr",
+        "3:",
         "vzeroupper",
         "2:",
         "mov rax, rcx",
@@ -169,6 +204,10 @@ unsafe extern "sysv64" fn leave() {
         mxcsr = const FpuState::MXCSR,
         xmm = const FpuState::XMM,
         ymm_high = const FpuState::YMM_HIGH,
+        avx512 = const slot!(avx512).displacement,
+        avx512_state = const slot!(avx512_state).displacement,
+        zmm0 = const zmm_offset(0),
+        zmm16 = const zmm_offset(16),
         target = const slot!(target).displacement,
         host_mxcsr = sym HOST_MXCSR,
     )

@@ -64,10 +64,8 @@ impl Builder<'_> {
 
     fn vector(&mut self, decoded: &Decoded, op: &fpu::Op) -> bool {
         let Some(plain) = self.host_fpu.plain(op) else { return false };
-        let avx = plain.is_vex;
-        if !self.vectors_checked[usize::from(avx)] {
-            self.vectors_checked[usize::from(avx)] = true;
-            self.code().mov(RCX, if avx { slot!(avx) } else { slot!(sse) });
+        if !std::mem::replace(&mut self.vectors_checked[plain.level], true) {
+            self.code().mov(RCX, [slot!(sse), slot!(avx), slot!(avx512)][plain.level]);
             self.leave_when(When::Zero, Action::LoadVectors);
         }
         let (size, alignment) = (plain.operand.size.into(), plain.operand.alignment);

@@ -55,7 +55,7 @@ impl Store {
     pub fn run(&mut self, core: &mut Core, blocks: &mut Blocks, entry: Entry) -> Outcome {
         let longest = if core.is_collecting() { SHORT_SESSION } else { LONGEST_SESSION };
         let longest = longest.min((core.timer_at - core.tally.instructions).max(SHORT_SESSION));
-        let room = (core.slice_end - core.tally.instructions).min(longest);
+        let room = (core.slice_end - core.tally.instructions - 1).min(longest);
         let start = Counts::start(room - u64::from(LONGEST_TRANSLATION));
         core.tlb.tables().frame.counts = start.0;
         // Kernels seldom use the vector registers, so theirs are loaded on demand.
@@ -81,7 +81,10 @@ impl Store {
                 core.execute(decoded)
             }
             End::After(_, outcome) => outcome.map(|()| core.tally.instructions += 1),
-            End::Boundary | End::WildBranch => Ok(()),
+            End::Boundary | End::WildBranch => {
+                core.last_interpreted = None;
+                Ok(())
+            }
         }
     }
 
@@ -93,7 +96,7 @@ impl Store {
             tables.frame.load(state);
             tables.frame.page = state.rip & !PAGE_MASK;
             tables.frame.quiet = u64::from(!engine.interrupt_waiting);
-            let left_at = runtime::run(tables, &mut state.fpu, self.address(resume));
+            let left_at = runtime::run(tables, state, self.address(resume));
             tables.frame.store(state);
 
             let next = if left_at == runtime::NO_SITE {
@@ -187,11 +190,12 @@ impl Core<'_> {
     /// Lets translated code use the vector registers if `wanted` and the guest's state allows.
     /// Returns whether that changed anything.
     fn offer_vectors(&mut self, wanted: bool) -> bool {
-        let allowed = if wanted { fpu::copies_allowed(self.state) } else { [false; 2] };
+        let mut allowed = if wanted { fpu::copies_allowed(self.state) } else { [false; 3] };
+        allowed[2] &= self.host_fpu.has_avx512();
         let frame = &mut self.tlb.tables().frame;
-        let before = [frame.sse, frame.avx];
-        [frame.sse, frame.avx] = allowed.map(u64::from);
-        before != [frame.sse, frame.avx]
+        let before = [frame.sse, frame.avx, frame.avx512];
+        [frame.sse, frame.avx, frame.avx512] = allowed.map(u64::from);
+        before != [frame.sse, frame.avx, frame.avx512]
     }
 
     fn interpret_at_site(&mut self, blocks: &mut Blocks, site: Site) -> Result<(), End> {

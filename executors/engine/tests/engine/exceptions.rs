@@ -106,7 +106,7 @@ fn an_unknown_instruction_is_reported_with_its_address_and_bytes() {
     let mut guest = Guest::new();
     guest.load(assemble!("nop", "rdpkru"));
     let Err(Exit::UnknownInstruction(report)) = guest.try_resume() else { panic!("no report") };
-    assert_eq!(report.to_string(), "0x10000001: 0f 01 ee");
+    assert_eq!(report.to_string(), "0x10000001: 0f 01 ee (RDPKRU, of PKU)");
     assert_eq!((guest.resume(), guest.cpu.state.rip), (exception(Exception::UD), CODE + 1));
 }
 

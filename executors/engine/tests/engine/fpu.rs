@@ -77,11 +77,11 @@ fn control_registers_gate_each_class_of_instruction() {
 #[test]
 fn what_the_guest_was_not_offered_does_not_run() {
     let features = Features::host().without(Feature::Aes).without(Feature::Avx2);
-    let mut guest = Guest::with_features(features);
+    let mut guest = Guest::with_features(features.without(Feature::Sse4a).without(Feature::Vaes));
     for code in [assemble!("aesenc xmm0, xmm1"), assemble!("vpaddb ymm0, ymm1, ymm2")] {
         assert_eq!(first_fault(&mut guest, code), Some(Exception::UD));
     }
-    // Some hosts have these, but no guest does.
+    // A program that was built for another host may well use these, so they are reported.
     for code in [assemble!("extrq xmm0, xmm1"), assemble!("vaesenc ymm0, ymm1, ymm2")] {
         guest.load(code);
         guest.enter(USER_CS);

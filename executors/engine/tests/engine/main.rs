@@ -1,5 +1,6 @@
 //! The engine's tests on the interpreter, in one binary so that they share their support code and link once.
 
+mod avx512;
 mod coherence;
 mod debugging;
 mod exceptions;
@@ -7,6 +8,7 @@ mod fpu;
 mod oracle;
 mod paging;
 mod random_bytes;
+mod recorded;
 mod support;
 mod unseen;
 mod xsave;

@@ -1,6 +1,8 @@
 //! The engine's tests again, with every block translated before it first runs, and the translator
 //! in lockstep with the interpreter.
 
+#[path = "../engine/avx512.rs"]
+mod avx512;
 #[path = "../engine/coherence.rs"]
 mod coherence;
 #[path = "../engine/debugging.rs"]

@@ -6,12 +6,12 @@ mod sensitive;
 mod shadow;
 
 use executor::paging::entry::{NO_EXECUTE, USER, WRITABLE};
-use executor::paging::{FRAME, PAGE_MASK, PAGE_SIZE};
+use executor::paging::{FRAME, PAGE_MASK, PAGE_SIZE, is_canonical};
 
 use self::disguises::Disguise;
 pub use self::disguises::{Abilities, Disguises};
-pub use self::frames::{Frames, Revocations};
-pub use self::sensitive::{CPUID, READS_TSC};
+pub use self::frames::{Frames, Revocations, read_page};
+pub use self::sensitive::{CPUID, READS_TSC, kind as sensitive_kind};
 pub use self::shadow::Shadow;
 use self::shadow::index_of;
 use crate::memory::{EXECUTE, READ, RIGHTS, Space, TABLE_PAGES, WRITE, frame_of};
@@ -86,6 +86,14 @@ impl Mapper<'_> {
         }
         self.shadow.grant(start, &grants[first..=last]);
         Miss::Mapped
+    }
+
+    /// Watches `page` as code and returns its frame, if the guest can fetch from it.
+    pub fn watch_code(&mut self, page: u64) -> Option<u64> {
+        self.access(page, EXECUTE).ok().filter(|()| is_canonical(page))?;
+        let physical = self.space.controls.walk(&self.space, page).ok()?.physical;
+        self.space.ram.holds(physical, 1).then_some(())?;
+        self.frames.watch_code(self.space.ram, frame_of(physical)).map(|_| frame_of(physical))
     }
 
     /// Maps a page that is being fetched from, if the sensitive instructions in it can be made to trap.

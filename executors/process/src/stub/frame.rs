@@ -114,8 +114,9 @@ impl Frames {
         self.region.at(self.context_at)
     }
 
-    /// Has the stub that owns `slot` resume in `state`, at `rip`, by a script with the header returned.
-    pub fn load(&mut self, slot: &Slot, state: &CpuState, rip: u64) -> Header {
+    /// Has the stub that owns `slot` resume in `state`, by a script with the header returned.
+    pub fn load(&mut self, slot: &Slot, state: &CpuState) -> Header {
+        let rip = state.rip;
         let rflags = state.rflags & USER_FLAGS | IF | FIXED;
         let gpr = GPR_ORDER.map(|register| state.gpr[register]);
         slot.write(self.context_at, UserContext { gpr, rip, rflags, ..self.context }.as_bytes());

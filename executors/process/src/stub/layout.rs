@@ -17,10 +17,18 @@ pub const SCRIPT: Range<u64> = 0x1_0000..0x2_0000;
 pub const SIGNAL_STACK: Range<u64> = 0x2_0000..0x2_8000;
 /// The monotonic time at which guest code was last resumed.
 pub const RESUMED_AT: u64 = SIGNAL_STACK.start;
-/// In the zygote's slot: patched copies of pages of guest code.
+/// Where translated code keeps the guest's registers while it uses them.
+pub const SPILLS: Range<u64> = 0x3_0000..0x3_1000;
+/// Its log. The page after it is not mapped.
+pub const LOG: Range<u64> = 0x10_0000..0x20_0000;
+/// Where its indirect branches go, by a hash of their targets.
+pub const TARGETS: Range<u64> = 0x28_0000..0x30_0000;
+/// The translated code itself.
+pub const CODE: Range<u64> = 0x40_0000..0x440_0000;
+/// In the zygote's slot, which has none of those: patched copies of pages of guest code.
 pub const COPIES: Range<u64> = 0x4_0000..0x20_0000;
 /// The distance between two slots.
-pub const SLOT_SIZE: u64 = COPIES.end;
+pub const SLOT_SIZE: u64 = CODE.end;
 
 // A stub's only descriptors, apart from a socket while it starts.
 pub const RAM_FD: u64 = 1;
@@ -45,6 +53,11 @@ impl Region {
 
     pub fn contains(self, linear: u64) -> bool {
         linear.wrapping_sub(self.0) < REGION_SIZE
+    }
+
+    /// Whether `linear` is where a log that is full would be written.
+    pub fn is_past_log(self, linear: u64) -> bool {
+        linear.wrapping_sub(self.at(LOG.end)) < PROGRAM.end
     }
 
     /// Whether `linear` is in the stub's own code.

@@ -1,9 +1,11 @@
 //! The memory that a stub shares with the VMM: one slot of its vCPU's mailbox file.
 
 use std::fs::File;
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use rustix::mm::{Advice, madvise};
 use vm_memory::{Bytes, FileOffset, MmapRegion, VolatileMemory};
 use zerocopy::IntoBytes;
 
@@ -29,6 +31,26 @@ impl Slot {
     pub fn write(&self, offset: u64, bytes: &[u8]) {
         let slice = self.0.as_volatile_slice();
         slice.write_slice(bytes, offset as usize).expect("the range is in the slot");
+    }
+
+    /// Reads bytes, and leaves zeros in their place.
+    pub fn take(&self, offset: u64, bytes: &mut [u8]) {
+        static ZEROS: [u8; 1 << 14] = [0; _];
+        for (at, chunk) in (offset..).step_by(ZEROS.len()).zip(bytes.chunks_mut(ZEROS.len())) {
+            self.read(at, chunk);
+            self.write(at, &ZEROS[..chunk.len()]);
+        }
+    }
+
+    /// Gives the pages of `range` back to the host. They then read as zeros.
+    #[allow(unsafe_code, reason = "madvise takes a raw pointer")]
+    pub fn erase(&self, range: Range<u64>) {
+        assert!(range.start <= range.end && range.end <= SLOT_SIZE);
+        let (start, length) =
+            (self.0.as_ptr().wrapping_add(range.start as usize), range.end - range.start);
+        // SAFETY: the range lies in this mapping, to which no reference points.
+        let result = unsafe { madvise(start.cast(), length as usize, Advice::LinuxRemove) };
+        result.expect("a memfd can have holes");
     }
 
     /// Puts `script` where the stub will find it.

@@ -61,13 +61,14 @@ impl Stub {
         zygote.end(self.pid, &self.slot);
     }
 
-    /// Makes `calls`, and runs guest code in `state` from `rip`, until `deadline` at the latest.
+    /// Makes `calls`, and runs guest code in `state`, until `deadline` at the latest.
     pub fn enter(
         &mut self,
         zygote: &mut Zygote,
         calls: &[Call],
-        (state, rip): (&mut CpuState, u64),
-        (clock, deadline): (Clock, u64),
+        state: &mut CpuState,
+        clock: Clock,
+        deadline: u64,
     ) -> Result<Return> {
         let mut batches = calls.rchunks(Script::MOST_CALLS - 4);
         let last = batches.next().unwrap_or_default();
@@ -86,7 +87,7 @@ impl Stub {
         let stamp = [libc::CLOCK_MONOTONIC as u64, zygote.region.at(RESUMED_AT)];
         self.script.call(libc::SYS_clock_gettime, &stamp);
         self.script.call(libc::SYS_rt_sigreturn, &[]);
-        self.script.header = zygote.frames.load(&self.slot, state, rip);
+        self.script.header = zygote.frames.load(&self.slot, state);
         self.slot.post(&self.script);
 
         let start = host_tsc();

@@ -10,7 +10,7 @@ use executor::paging::{FRAME, PAGE_SIZE};
 use executor::watch::CodeWatch;
 use executor::{
     Clock, CpuState, Exits, Flushes, NativePlatform, Pending, Platform, Segment, UserExecutor,
-    UserExit,
+    UserExit, UserTask,
 };
 use rustix::fs::{MemfdFlags, memfd_create};
 use vm_memory::{Bytes, FileOffset, GuestAddress, GuestMemoryMmap};
@@ -36,7 +36,7 @@ macro_rules! host {
         }
     };
 }
-pub(super) use host;
+pub(crate) use host;
 
 pub struct Guest {
     pub vcpu: ProcessVcpu,
@@ -129,7 +129,7 @@ impl Guest {
     pub fn run(&mut self, limit: Option<u64>) -> UserExit {
         let Self { vcpu, state, flushes, machine, exits, .. } = self;
         assert!(vcpu.accepts(state));
-        vcpu.run(state, flushes, machine, limit, exits).unwrap().exit
+        vcpu.run(state, flushes, machine, UserTask { limit, recording: None }, exits).unwrap().exit
     }
 
     /// Puts `code` at [`CODE`], with a SYSCALL after it, and runs it.

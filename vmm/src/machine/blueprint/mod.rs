@@ -116,7 +116,7 @@ impl Blueprint {
         let is_lacking =
             |feature: &Feature| feature.is_reported_by(cpuid) && !offered.has(*feature);
         let lacking: Vec<_> =
-            Features::all().iter().filter(is_lacking).map(Feature::name).collect();
+            Feature::ALL.iter().copied().filter(is_lacking).map(Feature::name).collect();
         ensure!(
             lacking.is_empty(),
             "{who} lacks {}, which the guest was shown",

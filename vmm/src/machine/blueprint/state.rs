@@ -43,6 +43,7 @@ pub enum GuestState {
 #[derive(Serialize, Deserialize)]
 pub struct PmuState {
     has_counters: bool,
+    has_pebs: bool,
     lbr: Option<LbrState>,
     model: ModelState,
 }
@@ -69,6 +70,7 @@ impl PmuState {
         let lbr = LbrState { depth: pmu.lbr_depth(), has_xsave: pmu.has_lbr_xsave() };
         let state = Self {
             has_counters: pmu.has_counters(),
+            has_pebs: pmu.has_pebs(),
             lbr: pmu.has_lbr().then_some(lbr),
             model: match pmu.microarchitecture() {
                 Microarchitecture::SapphireRapids => ModelState::SapphireRapids,
@@ -87,6 +89,7 @@ impl PmuState {
                 PmuModel::counters(Microarchitecture::SapphireRapids)
             }
         };
+        let pmu = pmu.with_pebs(self.has_pebs);
         let Some(LbrState { depth, has_xsave }) = self.lbr else { return Ok(pmu) };
         pmu.with_lbr(depth, has_xsave).with_context(|| format!("its PMU cannot have {depth} LBRs"))
     }

@@ -37,6 +37,9 @@ pub fn save(pmu: &mut Vpmu) -> PmuState {
         msr::IA32_PERF_GLOBAL_STATUS,
         msr::IA32_DEBUGCTL,
         msr::IA32_XSS,
+        msr::IA32_DS_AREA,
+        msr::MSR_PEBS_DATA_CFG,
+        msr::IA32_PEBS_ENABLE,
     ];
     let all = general.chain(fixed).chain(controls).chain(SAPPHIRE_RAPIDS_MSRS);
     PmuState {
@@ -77,7 +80,7 @@ mod tests {
         const EDGES_OF_BRANCHES: u64 = 0x47_00C4;
         let mut rng = fastrand::Rng::with_seed(8);
         for model in ["off", "counters", "lbr,depth=16,xsave=off", "lbr,model=sapphirerapids"] {
-            let model: PmuModel = model.parse().unwrap();
+            let model = model.parse::<PmuModel>().unwrap().with_pebs(model != "counters");
             let mut pmu = Vpmu::new(&model);
             // Until this is first written, `Vpmu` has not decoded it, which no guest can tell.
             let _ = pmu.write_msr(msr::IA32_FIXED_CTR_CTRL, 0);
@@ -92,7 +95,7 @@ mod tests {
                 let mut next = pmu.clone();
                 let mut events = Events { cycles: 1, instructions: 1, ..Events::default() };
                 events.branches = rng.u64(..2);
-                if !next.retire(Ring::User, &events) {
+                if !next.retire(Ring::User, &events) && !next.is_pebs_due() {
                     pmu = next;
                 }
                 assert_eq!(restore(save(&mut pmu), &model).unwrap(), pmu);

@@ -25,6 +25,7 @@ impl Family {
         let info = code.op_code();
         let allowed = info.is_instruction()
             && info.mode64()
+            && info.encoding() != iced_x86::EncodingKind::EVEX
             && info.intel_decoder64()
             && info.amd_decoder64()
             && info.decoder_option() == 0
@@ -38,14 +39,14 @@ impl Family {
         let has = |feature| code.cpuid_features().contains(&feature);
         let any = |features: &[F]| features.iter().any(|&feature| has(feature));
         allowed.then(|| {
-            if any(&[F::AVX, F::AVX2, F::FMA, F::F16C]) {
+            if any(&[F::AVX, F::AVX2, F::FMA, F::F16C, F::VAES, F::VPCLMULQDQ, F::AVX_VNNI]) {
                 Self::Avx
             } else if any(&[F::FPU, F::FPU287, F::FPU387, F::MMX, F::FXSR, F::XSAVE])
                 || code == Code::Wait
             {
                 Self::X87
             } else if any(&[F::SSE, F::SSE2, F::SSE3, F::SSSE3, F::SSE4_1, F::SSE4_2])
-                || any(&[F::AES, F::PCLMULQDQ, F::SHA])
+                || any(&[F::AES, F::PCLMULQDQ, F::SHA, F::SSE4A, F::GFNI])
             {
                 Self::Sse
             } else {
@@ -79,6 +80,11 @@ fn offered(feature: F) -> bool {
         F::AVX2 => is_x86_feature_detected!("avx2"),
         F::FMA => is_x86_feature_detected!("fma"),
         F::F16C => is_x86_feature_detected!("f16c"),
+        F::SSE4A => is_x86_feature_detected!("sse4a"),
+        F::GFNI => is_x86_feature_detected!("gfni"),
+        F::VAES => is_x86_feature_detected!("vaes"),
+        F::VPCLMULQDQ => is_x86_feature_detected!("vpclmulqdq"),
+        F::AVX_VNNI => is_x86_feature_detected!("avxvnni"),
         _ => false,
     }
 }

@@ -1,5 +1,6 @@
 //! A small machine for the engine: RAM, page tables, and an IDT whose every handler halts.
 
+use std::fs::File;
 use std::sync::Arc;
 
 use cpuid::{CpuModel, Features};
@@ -8,7 +9,8 @@ use perfvisor_engine::{
     Cpu, CpuState, DescriptorTable, Exception, Exit, Pending, Platform, Ram, Segment, Shared,
     Translation,
 };
-use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use rustix::fs::{MemfdFlags, memfd_create};
+use vm_memory::{Bytes, FileOffset, GuestAddress, GuestMemoryMmap};
 use vpmu::{GeneralProtection, Vpmu};
 
 use super::program::Program;
@@ -123,6 +125,24 @@ impl Platform for Board {
     }
 }
 
+impl executor::NativePlatform for Board {
+    fn clock(&self) -> executor::Clock {
+        executor::Clock::ROUGH
+    }
+
+    fn tsc_offset(&self) -> u64 {
+        0
+    }
+
+    fn timer_deadline(&self) -> Option<u64> {
+        None
+    }
+
+    fn return_nmi(&mut self) {
+        self.nmi = true;
+    }
+}
+
 /// One vCPU of the machine, in 64-bit mode.
 pub struct Guest {
     pub cpu: Cpu,
@@ -142,6 +162,21 @@ impl Guest {
 
     pub fn with_features(features: Features) -> Self {
         let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), RAM_SIZE as usize)]).unwrap();
+        Self::with_memory(memory, features)
+    }
+
+    /// A new machine whose RAM another process can map.
+    pub fn in_file(features: Features) -> (Self, File, GuestMemoryMmap) {
+        let file = File::from(memfd_create("ram", MemfdFlags::CLOEXEC).unwrap());
+        file.set_len(RAM_SIZE).unwrap();
+        let place = Some(FileOffset::new(file.try_clone().unwrap(), 0));
+        let memory =
+            GuestMemoryMmap::from_ranges_with_files([(GuestAddress(0), RAM_SIZE as usize, place)])
+                .unwrap();
+        (Self::with_memory(memory.clone(), features), file, memory)
+    }
+
+    fn with_memory(memory: GuestMemoryMmap, features: Features) -> Self {
         let model = CpuModel::new("lbr".parse().unwrap(), 8, 2_000_000, features);
         let ram = Ram::new(memory.clone());
         let mut guest = Self::attach(memory, ram.clone(), Shared::new(ram), model, 0);

@@ -97,6 +97,10 @@ impl<'a> Draft<'a> {
         let value = if kind == K::imm8_const_1 { 1 } else { state::integer(self.rng) };
         let op_kind = match kind {
             K::imm8 if self.instruction.mnemonic() == M::Enter => OpKind::Immediate8_2nd,
+            // EXTRQ and INSERTQ end in two.
+            K::imm8 if self.instruction.op_kinds().any(|kind| kind == OpKind::Immediate8) => {
+                OpKind::Immediate8_2nd
+            }
             K::imm8 | K::imm8_const_1 => OpKind::Immediate8,
             K::imm8sex16 => OpKind::Immediate8to16,
             K::imm8sex32 => OpKind::Immediate8to32,

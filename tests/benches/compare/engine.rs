@@ -32,7 +32,8 @@ impl Runs {
 pub fn run(bench: &mut Bench) -> Result<(), Missing> {
     let workshop = Workshop::new(Kernel::find(Series::V6_12)?)?;
 
-    let jobs = jobs::chosen();
+    let mut jobs = jobs::chosen();
+    jobs.retain(|job| !job.is_large);
     let native = workshop.natively(&jobs, "");
     let mut runs: Vec<Runs> = jobs.iter().map(|_| Runs::default()).collect();
     let seconds = |n: usize, timing: &Timing| {
@@ -41,7 +42,7 @@ pub fn run(bench: &mut Bench) -> Result<(), Missing> {
     };
 
     for round in 1..=bench.rounds() {
-        eprintln!("  programs: round {round}");
+        eprintln!("  engine: round {round}");
         for cpus in [1, 2] {
             let chosen: Vec<_> = (0..jobs.len()).filter(|&n| jobs[n].cpus == cpus).collect();
             let group: Vec<_> = chosen.iter().map(|&n| jobs[n]).collect();
@@ -69,7 +70,7 @@ pub fn run(bench: &mut Bench) -> Result<(), Missing> {
         }
     }
 
-    println!("\nprograms: under perf record -b -F {SAMPLE_HZ} in the engine");
+    println!("\nengine: under perf record -b -F {SAMPLE_HZ} in the engine");
     println!(
         "  {:<16} {:>8} {:>8}  {:<24}{:<24}{:>7}",
         "", "native s", "ours s", "against QEMU TCG", "against --vpmu off", "samples"
@@ -103,7 +104,7 @@ pub fn callgrind(bench: &mut Bench) -> Result<(), Missing> {
     let workshop = Workshop::new(Kernel::find(Series::V6_12)?)?;
     tool("valgrind")?;
     println!("\ncallgrind: its time with --collect-jumps, against ours under perf record -b");
-    let ratios = jobs::chosen().into_iter().filter(|job| !job.by_cpu).map(|job| {
+    let ratios = jobs::chosen().into_iter().filter(|job| !job.by_cpu && !job.is_large).map(|job| {
         let ours = workshop.in_perfvisor(&[job], job.cpus, true).remove(0);
         let peer = workshop.natively(&[job], CALLGRIND).remove(0);
         assert_eq!(ours.digest, peer.digest, "{} gave another result", job.name);

@@ -1,0 +1,119 @@
+//! The log that translated code writes, and what it says of counts and branches.
+
+use vpmu::{Branch, BranchKind, Events, Ring, Vpmu};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::stub::layout::LOG;
+
+/// An entry takes one slot for each this many instructions, so that slots bound instructions too.
+const SLOT_INSTRUCTIONS: u8 = 16;
+/// With less room than this, the engine runs up to the overflow.
+const FEWEST_SLOTS: u64 = 16;
+
+/// One way out of a trace, and all that the trace has retired by then, as a constant.
+///
+/// From the bottom it has the instructions, the branches not taken, whether it is a taken branch,
+/// whether a conditional one, and the exit's number. The slots that it skips stay zero.
+#[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
+pub struct Entry(pub u32);
+
+impl Entry {
+    pub const NONE: Self = Self(0);
+    pub const MOST_INSTRUCTIONS: u8 = 63;
+    pub const MOST_NOT_TAKEN: u8 = 7;
+    pub const MOST_SLOTS: u64 = 4;
+    pub const MOST_EXITS: usize = 1 << 21;
+
+    pub fn new(exit: usize, instructions: u8, not_taken: u8, kind: Option<BranchKind>) -> Self {
+        let flags =
+            u32::from(kind.is_some()) | u32::from(kind == Some(BranchKind::Conditional)) << 1;
+        Self((exit as u32) << 11 | flags << 9 | u32::from(not_taken) << 6 | u32::from(instructions))
+    }
+
+    pub fn instructions(self) -> u8 {
+        self.0 as u8 & Self::MOST_INSTRUCTIONS
+    }
+
+    pub fn not_taken(self) -> u8 {
+        (self.0 >> 6) as u8 & Self::MOST_NOT_TAKEN
+    }
+
+    pub fn exit(self) -> usize {
+        self.0 as usize >> 11
+    }
+
+    pub fn slots(self) -> u8 {
+        self.instructions().div_ceil(SLOT_INSTRUCTIONS)
+    }
+}
+
+/// What an entry's number stands for.
+#[derive(Clone, Copy)]
+pub struct Exit {
+    /// Where its trace begins, which is where the entry before it led.
+    pub trace: u64,
+    pub from: u64,
+    /// `None` if the trace just ends.
+    pub kind: Option<BranchKind>,
+}
+
+/// How many slots can fill with no counter overflowing, if that is enough to leave the engine for.
+pub fn room(room: &Events, retired: &Events) -> Option<usize> {
+    let left = |room: u64, retired: u64| room.saturating_sub(retired).saturating_sub(1);
+    let branches = left(room.branches, retired.branches)
+        .min(left(room.conditional_branches, retired.conditional_branches));
+    let limits = [
+        left(room.taken_branches, retired.taken_branches),
+        // A trace can run between the last entry and the store that finds the log full.
+        (branches / u64::from(Entry::MOST_NOT_TAKEN + 1)).saturating_sub(1),
+        (left(room.instructions, retired.instructions) / u64::from(SLOT_INSTRUCTIONS))
+            .saturating_sub(2 * Entry::MOST_SLOTS),
+        (LOG.end - LOG.start) / 4,
+    ];
+    limits.into_iter().min().filter(|&slots| slots >= FEWEST_SLOTS).map(|slots| slots as usize)
+}
+
+/// Adds up `entries`, and the instructions and the branches not taken that came after them.
+pub fn count(entries: &[Entry], (instructions, not_taken): (u8, u8), events: &mut Events) {
+    let mut sums = [u32::from(instructions), u32::from(not_taken), 0, 0];
+    for &Entry(bits) in entries {
+        let fields = [bits & 63, bits >> 6 & 7, bits >> 9 & 1, bits >> 10 & 1];
+        sums = std::array::from_fn(|n| sums[n].wrapping_add(fields[n]));
+    }
+    let [instructions, not_taken, taken, conditional] = sums.map(u64::from);
+    events.instructions += instructions;
+    events.branches += not_taken + taken;
+    events.taken_branches += taken;
+    events.conditional_branches += not_taken + conditional;
+}
+
+/// Records those of `entries` that can still matter. The last of them led to `last_target`.
+pub fn record(
+    entries: &[Entry],
+    last_target: u64,
+    exit: impl Fn(Entry) -> Option<Exit>,
+    pmu: &mut Vpmu,
+) {
+    if !pmu.is_recording() {
+        return;
+    }
+    let exit = |&entry: &Entry| exit(entry).filter(|_| entry != Entry::NONE);
+    // Unless returns take records off again, only the last stackful stays.
+    let mut first = 0;
+    if !pmu.call_stack_mode() {
+        let is_recorded = |&n: &usize| {
+            exit(&entries[n])
+                .and_then(|it| it.kind)
+                .is_some_and(|kind| pmu.records(Ring::User, kind))
+        };
+        first = (0..entries.len()).rev().filter(is_recorded).nth(pmu.lbr_depth()).unwrap_or(0);
+    }
+    let mut exits = entries[first..].iter().filter_map(exit).peekable();
+    while let Some(Exit { from, kind, .. }) = exits.next() {
+        if let Some(kind) = kind {
+            let to = exits.peek().map_or(last_target, |next| next.trace);
+            pmu.record(&Branch { from, to, kind, from_ring: Ring::User, to_ring: Ring::User });
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! Counts and records every instruction of ring 3, by running a translation of it in the stub.
+//!
+//! The host's MMU does the look-ups, so most instructions are copied byte for byte. Only branches
+//! get glue: each that is taken appends a constant to a log, which gives the counts and the records
+//! alike. The page after the log's end is not mapped, and so is the budget's only check.
+//!
+//! The guest can write the log and the spilled registers, and can falsify only its own records.
+
+mod cache;
+mod log;
+mod trace;
+
+use executor::bits::gpr::{R11, RAX, RSP};
+use executor::bits::seg::GS;
+use executor::paging::is_canonical;
+use executor::{CpuState, Recording};
+use vpmu::BranchKind;
+use zerocopy::IntoBytes;
+
+pub use self::cache::{Arrival, Translations};
+use self::log::Entry;
+pub use self::log::room;
+use self::trace::{LOG_POINTER, Place};
+use crate::stub::Slot;
+use crate::stub::layout::{LOG, SPILLS};
+
+/// Where the address of the last x87 instruction lies in its image.
+const FIP: std::ops::Range<usize> = 8..16;
+
+/// What the guest had in the registers that translated code takes over.
+#[derive(Clone, Copy)]
+pub struct Lent {
+    rip: u64,
+    r11: u64,
+    gs_base: u64,
+    /// The offset in the region at which the log begins.
+    log_start: u64,
+}
+
+impl Lent {
+    /// Undoes [`Translations::lend`] for a stub that has not run, or whose registers are lost.
+    pub fn take_back(self, state: &mut CpuState) {
+        (state.rip, state.gpr[R11], state.segments[GS].base) = (self.rip, self.r11, self.gs_base);
+    }
+}
+
+/// What translated code was about to do when it stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    Instruction,
+    SystemCall,
+    /// Reach code that it has no way to yet.
+    Arrive(Arrival),
+}
+
+impl Translations {
+    /// Makes `state` run the translation at `entry`, with room in the log for `slots`.
+    pub fn lend(&self, slot: &Slot, state: &mut CpuState, entry: u32, slots: usize) -> Lent {
+        let (rip, r11, gs_base) = (state.rip, state.gpr[R11], state.segments[GS].base);
+        let lent = Lent { rip, r11, gs_base, log_start: LOG.end - 4 * slots as u64 };
+        slot.write(SPILLS.start + 8 * R11 as u64, r11.as_bytes());
+        (state.rip, state.gpr[R11]) =
+            (self.region.at(entry.into()), self.region.at(lent.log_start));
+        state.segments[GS].base = self.region.at(0);
+        lent
+    }
+
+    /// Turns the registers of stopped code into the guest's, and passes on what it has retired.
+    /// Returns `None` if they are not those of any translation.
+    pub fn recover(
+        &mut self,
+        slot: &Slot,
+        lent: Lent,
+        state: &mut CpuState,
+        recording: &mut Recording,
+    ) -> Option<Stop> {
+        let point = self.point_at(state.rip)?;
+        let mut spills = [0u64; LOG_POINTER + 1];
+        slot.take(SPILLS.start, spills.as_mut_bytes());
+        let pointer = if point.has_guests_r11 { spills[LOG_POINTER] } else { state.gpr[R11] };
+        let length = pointer.wrapping_sub(self.region.at(lent.log_start));
+        // The last entry may step over the end, and the next may have been written already.
+        let room = LOG.end - lent.log_start;
+        (length <= room + 4 * Entry::MOST_SLOTS).then_some(())?;
+        self.entries.resize((length + 4).min(room) as usize / 4, Entry::NONE);
+        slot.take(lent.log_start, self.entries.as_mut_bytes());
+        self.entries.truncate(length as usize / 4);
+
+        state.rip = if point.place == Place::TargetInRax { state.gpr[RAX] } else { point.rip };
+        let spilled = point.spilled | u16::from(!point.has_guests_r11) << R11;
+        (0..16).filter(|n| spilled >> n & 1 != 0).for_each(|n| state.gpr[n] = spills[n]);
+        state.gpr[RSP] = state.gpr[RSP].wrapping_sub_signed(point.rsp_offset.into());
+        state.segments[GS].base = lent.gs_base;
+        self.recover_x87_pointer(state);
+
+        let mut unlogged = (point.instructions, point.not_taken);
+        let mut stop = match point.place {
+            Place::Instruction => Stop::Instruction,
+            Place::SystemCall => Stop::SystemCall,
+            Place::Link(site) => Stop::Arrive(Arrival::Linked(site)),
+            Place::TargetInRax => Stop::Arrive(Arrival::Indirect),
+        };
+        let mut last_target = point.trace.unwrap_or(state.rip);
+        if point.place == Place::TargetInRax && !is_canonical(state.rip) {
+            // Such a branch faults, and does not retire.
+            let entry = std::iter::from_fn(|| self.entries.pop()).find(|&it| it != Entry::NONE)?;
+            let exit = self.exit(entry)?;
+            let moved = match exit.kind? {
+                BranchKind::Return => 8,
+                BranchKind::IndirectCall => -8,
+                _ => 0,
+            };
+            state.gpr[RSP] = state.gpr[RSP].wrapping_sub_signed(moved);
+            (state.rip, last_target, stop) = (exit.from, exit.trace, Stop::Instruction);
+            unlogged = (entry.instructions().saturating_sub(1), entry.not_taken());
+        }
+        log::count(&self.entries, unlogged, &mut recording.retired);
+        log::record(&self.entries, last_target, |entry| self.exit(entry), recording.pmu);
+        Some(stop)
+    }
+
+    fn recover_x87_pointer(&mut self, state: &mut CpuState) {
+        let mut address = 0u64;
+        address.as_mut_bytes().copy_from_slice(&state.fpu.0[FIP]);
+        if self.region.contains(address) {
+            let rip = self.point_at(address).map_or(0, |point| point.rip);
+            state.fpu.0[FIP].copy_from_slice(rip.as_bytes());
+        }
+    }
+}
