@@ -75,7 +75,7 @@ impl ProcessVcpu {
     }
 
     /// Sets `state` up to run the translation of its next instruction, if there can be one.
-    fn lend(
+    pub(super) fn lend(
         &mut self,
         index: usize,
         state: &mut CpuState,
