@@ -3,6 +3,9 @@
 //! A tag is what moves its page to page 1, so an address hits if adding the tag puts it there.
 //! The slot is chosen by one end of an access and the tag tested against the other, so one that
 //! crosses a page misses at no extra cost. Translated code reads these tables.
+//!
+//! The host predicts the test of the tag. So a host address takes only the low 16 bits of the guest's:
+//! on a wrong path too, it lies in the slot's last page, or under 64 KiB if there has been none.
 #![allow(unsafe_code, reason = "a hit yields a pointer into guest RAM")]
 
 use std::alloc::{Layout, handle_alloc_error};
@@ -23,8 +26,8 @@ const SLOTS: usize = 1 << 16;
 pub(crate) struct Bank {
     pub read_tag: [u64; SLOTS],
     pub write_tag: [u64; SLOTS],
-    /// Added to a linear address that hit, gives the host's address.
-    pub host_offset: [u64; SLOTS],
+    /// Added to the low 16 bits of a linear address that hit, gives the host's address.
+    pub host_base: [u64; SLOTS],
     /// Added to a page's linear address, gives its number in the code cache: see [`is_code_page`].
     pub code_offset: [u64; SLOTS],
 }
@@ -71,6 +74,11 @@ impl DerefMut for LazyTables {
 }
 
 impl Bank {
+    #[inline(always)]
+    fn host_page(&self, slot: usize) -> u64 {
+        self.host_base[slot].wrapping_add(u64::from((slot << PAGE_SHIFT) as u16))
+    }
+
     fn clear(&mut self, slot: u16) {
         if self.code_offset[usize::from(slot)] != 0 {
             self.code_offset[usize::from(slot)] = 0;
@@ -176,8 +184,8 @@ impl Tlb {
             usize::from(slot_of(linear.wrapping_add((length as u64).wrapping_sub(1) & PAGE_MASK)));
         let tag = if access == Access::Write { bank.write_tag[slot] } else { bank.read_tag[slot] };
         (linear.wrapping_add(tag) >> PAGE_SHIFT == 1).then(|| {
-            // SAFETY: `insert_data` set this tag and this offset together, from a `HostPtr`.
-            unsafe { HostPtr::from_address(linear.wrapping_add(bank.host_offset[slot])) }
+            // SAFETY: `insert_data` set this tag and this base together, from a `HostPtr`.
+            unsafe { HostPtr::from_address(bank.host_page(slot) + (linear & PAGE_MASK)) }
         })
     }
 
@@ -201,7 +209,7 @@ impl Tlb {
         let (bank, at) = (&mut self.tables.banks[index], usize::from(slot));
         bank.read_tag[at] = tag_of(page);
         bank.write_tag[at] = if writable { tag_of(page) } else { empty_tag(slot) };
-        bank.host_offset[at] = host_page.wrapping_sub(page);
+        bank.host_base[at] = host_page.wrapping_sub(u64::from(page as u16));
     }
 
     /// Caches the page of `source.linear` as the code cache's page `number`.
@@ -238,7 +246,7 @@ impl Tlb {
     fn write_protect_in(&mut self, index: usize, frame: u64, host_page: u64) {
         let slot = self.write_slot[index][frame as usize];
         let (bank, at) = (&mut self.tables.banks[index], usize::from(slot));
-        if bank.write_tag[at] == tag_of(host_page.wrapping_sub(bank.host_offset[at])) {
+        if bank.host_page(at) == host_page {
             bank.write_tag[at] = empty_tag(slot);
         }
     }

@@ -26,7 +26,7 @@ impl Builder<'_> {
         self.copy_with(decoded, memory)
     }
 
-    fn copy_with(&mut self, decoded: &Decoded, mut memory: Option<Mem>) -> bool {
+    fn copy_with(&mut self, decoded: &Decoded, memory: Option<Mem>) -> bool {
         let guest = &decoded.instruction;
         let mut borrowed: [Option<Borrowed>; 3] = [None; 3];
         if let Some(written) = implied_rcx(decoded) {
@@ -56,15 +56,9 @@ impl Builder<'_> {
             host.set_op_register(operand, renamed.sized(register.size()));
         }
 
-        if let Some(operand) = &mut memory {
-            if operand.base == TEMP_1 && borrowed[1].is_some() {
-                self.code().lea(TEMP_2, *operand);
-                *operand = Mem::at(TEMP_2, 0);
-            }
+        if let Some(operand) = memory {
             host.set_memory_base(operand.base.sized(8));
-            host.set_memory_index(
-                operand.index.map_or(Register::None, |(index, _)| index.sized(8)),
-            );
+            host.set_memory_index(Register::None);
             host.set_memory_index_scale(1);
             host.set_memory_displacement64(i64::from(operand.displacement) as u64);
             host.set_memory_displ_size((operand.displacement != 0).into());

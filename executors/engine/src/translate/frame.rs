@@ -110,7 +110,7 @@ pub(crate) struct Frame {
     pub(super) ret: [u64; BANKS.len()],
     /// RSP points near the end of this.
     pushed: [u64; 3],
-    /// For each guest register with an open window, what the TLB gave for it.
+    /// For each guest register with an open window, the host's address of its start.
     pub(super) windows: [u64; 16],
     pub(super) gpr: [u64; 16],
     /// What `TEMP_1` held on the way out: a branch's target, or an address that missed the TLB.

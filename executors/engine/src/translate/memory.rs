@@ -144,12 +144,13 @@ impl Builder<'_> {
             self.leave_unless_passed(action);
         }
         let just_opened = self.just_opened.take();
-        match base.filter(|&base| self.windows.holds(base, linear.displacement, usage)) {
+        let place = base.and_then(|base| self.windows.place(base, linear.displacement, usage));
+        match place.and(base) {
             held @ Some(_) if held == just_opened => {}
             Some(register) => self.code().mov(TEMP_2, window_slot(register)),
             None => self.check(action, linear, usage),
         }
-        linear.indexed(TEMP_2, 1)
+        Mem::at(TEMP_2, place.unwrap_or(0))
     }
 
     /// Opens a window, if the instruction that has the first of `effects` should, and says whose.
@@ -162,7 +163,7 @@ impl Builder<'_> {
         Some(register)
     }
 
-    /// A look-up as in `Tlb::data`, which leaves the offset to host memory in `TEMP_2`. Here the
+    /// A look-up as in `Tlb::data`, which leaves the host's address in `TEMP_2`. Here the
     /// first byte chooses the slot and the last is tested. `action` is taken on a miss that filling
     /// the TLB does not cure.
     fn check(&mut self, action: Action, linear: Mem, usage: Use) {
@@ -170,8 +171,8 @@ impl Builder<'_> {
             Access::Write => offset_of!(Bank, write_tag),
             _ => offset_of!(Bank, read_tag),
         };
-        let (tags, offsets) =
-            (table(self.bank(), tags), table(self.bank(), offset_of!(Bank, host_offset)));
+        let (tags, bases) =
+            (table(self.bank(), tags), table(self.bank(), offset_of!(Bank, host_base)));
         let last = u8::try_from(usage.size - 1).expect("no access or window is wider");
         // With its tag, an address that hits lies in page 1.
         let to_pass = self.store.tests.less(1) * PAGE_SIZE as i32;
@@ -189,7 +190,15 @@ impl Builder<'_> {
         let Mem { base, displacement, .. } = linear;
         self.leave_unless_passed(action).missed =
             Some(Miss { base, displacement, last, access: usage.access });
-        self.code().mov(TEMP_2, offsets.indexed(TEMP_2, 8));
+        let code = self.code();
+        code.mov(TEMP_2, bases.indexed(TEMP_2, 8));
+        if displacement == 0 {
+            code.zero_extend_16(RCX, base);
+        } else {
+            code.lea_sized(Width::W32, RCX, linear);
+            code.zero_extend_16(RCX, RCX);
+        }
+        code.lea(TEMP_2, Mem::at(TEMP_2, 0).indexed(RCX, 1));
     }
 
     /// Leaves unless RCX, whose top byte must be clear, passes.

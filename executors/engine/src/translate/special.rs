@@ -205,11 +205,13 @@ impl Builder<'_> {
         let word = self.look_up(decoded, Mem::at(TEMP_1, 0), usage);
         // Only the position within that word may reach the host's instruction.
         let code = self.code();
-        code.lea(TEMP_2, word);
         code.constant(RCX, 64 - bits_in_word);
         code.shlx(TEMP_1, home(position), RCX);
         code.shrx(TEMP_1, TEMP_1, RCX);
-        let (word, bit) = (MemoryOperand::with_base(TEMP_2.sized(8)), TEMP_1.sized(size.into()));
+        let (word, bit) = (
+            MemoryOperand::with_base_displ(word.base.sized(8), word.displacement.into()),
+            TEMP_1.sized(size.into()),
+        );
         let mut host = Instruction::with2(decoded.instruction.code(), word, bit).ok()?;
         host.set_has_lock_prefix(decoded.instruction.has_lock_prefix());
         self.encode(&host).then_some(())

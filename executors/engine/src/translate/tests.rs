@@ -2,8 +2,8 @@
 
 use cpuid::{CpuModel, Features, PmuModel};
 use iced_x86::{
-    Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess,
-    Register, UsedMemory,
+    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic,
+    OpAccess, Register, UsedMemory,
 };
 
 use super::LONGEST_TRANSLATION;
@@ -27,8 +27,8 @@ fn is_in_tables(memory: &UsedMemory) -> bool {
 /// Checks one translation, and returns how many accesses to guest RAM it makes.
 fn audit(code: &[u8], guest: &Instruction) -> usize {
     let mut factory = InstructionInfoFactory::new();
-    // Whether R15 holds what the TLB gave, which is so from its load until it is overwritten.
-    let (mut holds_offset, mut accesses) = (false, 0);
+    // Whether R15 holds a base from the TLB, or that and 16 bits, until it is overwritten.
+    let (mut holds_base, mut holds_address, mut accesses) = (false, false, 0);
     let mut previous = Instruction::default();
     for host in Decoder::new(64, code, DecoderOptions::NONE) {
         let context = || format!("`{host}`, made from `{guest}`");
@@ -55,11 +55,15 @@ fn audit(code: &[u8], guest: &Instruction) -> usize {
                 (Register::RSP, Register::None)
             );
         }
+        let has_16_bits_in_rcx =
+            previous.code() == Code::Movzx_r32_rm16 && previous.op0_register() == Register::ECX;
         previous = host;
         for memory in info.used_memory().iter().filter(|memory| !is_in_tables(memory)) {
-            let through_tlb = [memory.base(), memory.index()].contains(&Register::R15);
+            // No register that the guest controls has a part, so a mispredicted test reaches no further.
+            let through_tlb = (memory.base(), memory.index()) == (Register::R15, Register::None)
+                && memory.displacement() < 256;
             let is_flat = matches!(memory.segment(), Register::DS | Register::SS);
-            assert!(holds_offset && through_tlb && is_flat, "{}", context());
+            assert!(holds_address && through_tlb && is_flat, "{}", context());
             accesses += 1;
         }
         let reads = [OpAccess::Read, OpAccess::CondRead];
@@ -77,8 +81,13 @@ fn audit(code: &[u8], guest: &Instruction) -> usize {
                     let windows = slot!(windows).displacement as u64;
                     let from_window =
                         (windows..windows + 16 * 8).contains(&host.memory_displacement64());
-                    let folded = holds_offset && host.mnemonic() == Mnemonic::Lea;
-                    holds_offset = from_tlb && (from_r15 || from_window) || from_r15 && folded;
+                    let adds_rcx = host.mnemonic() == Mnemonic::Lea
+                        && (host.memory_base(), host.memory_index())
+                            == (Register::R15, Register::RCX)
+                        && (host.memory_index_scale(), host.memory_displacement64()) == (1, 0);
+                    holds_address =
+                        from_tlb && from_window || holds_base && adds_rcx && has_16_bits_in_rcx;
+                    holds_base = from_tlb && from_r15;
                 }
                 register => assert!(!register.is_segment_register(), "{}", context()),
             }

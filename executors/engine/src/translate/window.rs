@@ -114,11 +114,12 @@ impl Effect {
 pub(super) struct Windows([Option<Window>; 16]);
 
 impl Windows {
-    /// Whether the window of a guest register holds the access at `displacement` from it.
-    pub fn holds(&self, register: u8, displacement: i32, usage: Use) -> bool {
+    /// Where in the window of a guest register the access at `displacement` from that lies, if at all.
+    pub fn place(&self, register: u8, displacement: i32, usage: Use) -> Option<i32> {
         let start = i64::from(displacement);
         let wanted = Window { range: start..start + i64::from(usage.size), access: usage.access };
-        self.0[usize::from(register)].as_ref().is_some_and(|open| open.covers(&wanted))
+        let open = self.0[usize::from(register)].as_ref().filter(|open| open.covers(&wanted))?;
+        Some((start - open.range.start) as i32)
     }
 
     /// Opens a window for the first of `effects`, if a later one would use it too. The caller must
