@@ -1,6 +1,7 @@
 //! The ways of executing a machine's instructions, and how each makes a vCPU's executors.
 
 mod choice;
+mod immunities;
 
 use std::sync::{Arc, Mutex};
 
@@ -49,7 +50,7 @@ impl Accelerator {
     pub fn arch_capabilities(&self) -> u64 {
         match self {
             Self::Kvm { host, .. } => host.arch_capabilities(),
-            _ => engine_arch_capabilities(),
+            _ => immunities::without_kvm(),
         }
     }
 
@@ -121,26 +122,4 @@ impl Accelerator {
             }
         })
     }
-}
-
-/// The engine's core has no speculation, fill buffers or predictors for a guest to attack, so
-/// the guest is spared the mitigations.
-fn engine_arch_capabilities() -> u64 {
-    const RDCL_NO: u64 = 1 << 0;
-    const SSB_NO: u64 = 1 << 4;
-    const MDS_NO: u64 = 1 << 5;
-    const IF_PSCHANGE_MC_NO: u64 = 1 << 6;
-    const TAA_NO: u64 = 1 << 8;
-    const SBDR_SSDP_NO: u64 = 1 << 13;
-    const FBSDP_NO: u64 = 1 << 14;
-    const PSDP_NO: u64 = 1 << 15;
-    const BHI_NO: u64 = 1 << 20;
-    const PBRSB_NO: u64 = 1 << 24;
-    const GDS_NO: u64 = 1 << 26;
-    const RFDS_NO: u64 = 1 << 27;
-    const ITS_NO: u64 = 1 << 62;
-    let data_leaks = RDCL_NO | MDS_NO | TAA_NO | GDS_NO | RFDS_NO;
-    let stale_mmio_data = SBDR_SSDP_NO | FBSDP_NO | PSDP_NO;
-    let mispredictions = SSB_NO | BHI_NO | PBRSB_NO | ITS_NO;
-    data_leaks | stale_mmio_data | mispredictions | IF_PSCHANGE_MC_NO
 }
