@@ -142,7 +142,7 @@ fn a_forged_snapshot_is_checked_as_a_guest_is() {
         saved.write(scratch.join("bad"));
         perfvisor(&scratch, "--restore bad --timeout 60").run().exits(125).stderr_has(cause);
     };
-    let no_pmu = cbor!({ "has_counters" => false, "lbr" => null, "model" => "generic" }).unwrap();
+    let no_pmu = cbor!({ "has_counters" => false, "has_pebs" => false, "lbr" => null, "model" => "generic" }).unwrap();
     let modem = cbor!([{ "name" => "modem", "denied" => [] }]).unwrap();
     let disk = cbor!([{ "name" => "good", "is_read_only" => false }]).unwrap();
     for (path, value, cause) in [
