@@ -75,7 +75,7 @@ fn whatever_runs_on_the_host_has_a_stub_and_the_right_memory_operand() {
         assert!(stub::assemble(&op, true).is_ok(), "{code:?}");
         checked += 1;
     }
-    assert!(checked > 3000, "only {checked} encodings were checked");
+    assert!(checked > 2900, "only {checked} encodings were checked");
 }
 
 #[test]

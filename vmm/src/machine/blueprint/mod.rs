@@ -204,8 +204,8 @@ mod tests {
     fn each_missing_feature_is_named() {
         let (saved, all) = (blueprint("perfvisor"), Features::all());
         saved.require_features("this host", all).unwrap();
-        let older = all.without(Feature::Avx2).without(Feature::Sha);
+        let older = all.without(Feature::Fma).without(Feature::Sha);
         let error = saved.require_features("this host", older).unwrap_err();
-        assert_eq!(error.to_string(), "this host lacks AVX2, SHA, which the guest was shown");
+        assert_eq!(error.to_string(), "this host lacks FMA, SHA, which the guest was shown");
     }
 }

@@ -101,7 +101,7 @@ mod tests {
     #[test]
     fn version_1_becomes_what_the_same_options_save_today() {
         let options = "perfvisor --cpus 3 --memory 5G \
-            --vpmu lbr,depth=8,xsave=off,mode=exact,model=sapphirerapids \
+            --vpmu lbr,depth=8,xsave=off,mode=exact,model=sapphirerapids,pebs=off \
             --device sampler,basic=off,diagnostic=off --device perfmon --disk a,b,rw --disk c,ro \
             --net tap=t0 --cpuid 0xd.1:ebx=4096 --cpuid 0x30:edx=7 --allow-inconsistent";
         let [machine, cpuid] = blueprint(options).save().unwrap();
