@@ -100,6 +100,11 @@ impl Folded {
         self.0.iter().filter(|(stack, _)| matches(stack)).map(|(_, seconds)| seconds).sum()
     }
 
+    /// The lines that `matches` picks.
+    pub fn only(&self, matches: impl Fn(&str) -> bool) -> Self {
+        Self(self.0.iter().filter(|(stack, _)| matches(stack)).cloned().collect())
+    }
+
     /// The time in the stacks that have this root, and end in `tail`.
     pub fn under(&self, root: &str, tail: &str) -> f64 {
         self.seconds(|stack| stack.split(';').next() == Some(root) && stack.ends_with(tail))

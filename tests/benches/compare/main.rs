@@ -42,6 +42,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("growth", scaling::growth),
     ("memory", scaling::memory),
     ("fleet-overhead", fleet::overhead),
+    ("fleet-stacks", fleet::whole_stacks),
     ("fleet-memory", fleet::memory),
     ("fleet-stall", fleet::stalled_client),
     ("gpu", gpu::run),

@@ -27,6 +27,7 @@ fn limits_hold_and_stalled_clients_do_not_pause_the_guest() {
         ("GET /debug/pprof/profile?seconds=0 HTTP/1.1\r\n\r\n", 400),
         ("GET /debug/lbr/profile?seconds=301 HTTP/1.1\r\n\r\n", 400),
         ("GET /debug/pprof/profile?seconds=soon HTTP/1.1\r\n\r\n", 400),
+        ("GET /debug/pprof/profile?labels=some HTTP/1.1\r\n\r\n", 400),
         ("GET /absent HTTP/1.1\r\n\r\n", 404),
         ("HEAD /metrics HTTP/1.1\r\n\r\n", 200),
         ("DELETE /metrics HTTP/1.1\r\n\r\n", 405),
@@ -91,7 +92,9 @@ fn tcp_needs_the_token_or_a_local_name() {
     for wrong in
         ["Host: localhost", "Authorization: Bearer 0123456789abcde", "Authorization: Bearer"]
     {
-        for path in ["/metrics", "/debug/pprof/profile", "/debug/lbr/profile"] {
+        for path in
+            ["/metrics", "/debug/pprof/profile", "/debug/lbr/profile", "/debug/perf/profile"]
+        {
             assert_eq!(status(&address, path, wrong), 401, "{path} with {wrong}");
         }
     }

@@ -61,9 +61,12 @@ fn programs_and_the_kernel_are_named_with_nothing_in_the_guest() {
         .success();
 
     let folded = Folded::read(scratch.join("p.folded"));
+    let is_in_user_code = |stack: &str| {
+        stack.starts_with("server;") && !stack.contains(";asm_") && !stack.contains(";entry_")
+    };
     for (tail, expected) in [("parse;sixty", 60.0), ("plan;thirty", 30.0), ("reply;ten", 10.0)] {
         let time = folded.under("server", &format!(";main;serve;{tail}"));
-        let share = 100.0 * time / folded.under("server", "");
+        let share = 100.0 * time / folded.seconds(is_in_user_code);
         println!("main;serve;{tail}: {share:.1}%");
         assert!((share - expected).abs() <= 3.0, "{tail} has {share:.1}%\n{folded}");
     }
@@ -75,16 +78,15 @@ fn programs_and_the_kernel_are_named_with_nothing_in_the_guest() {
         assert!(folded.under(root, own) > 0.0 && folded.under(root, other) == 0.0, "{folded}");
     }
     assert!(folded.under("hidden", ";parse;sixty") > 0.0, "{folded}");
-    assert!(folded.under("[kernel]", KERNEL_FUNCTION) > 0.0, "{folded}");
-    let with_callers = folded.seconds(|s| s.starts_with("[kernel]") && s.split(';').count() > 2);
-    assert!(with_callers == 0.0, "callers were made up\n{folded}");
+    assert!(folded.under("dd", KERNEL_FUNCTION) > 0.0, "{folded}");
 
     // An unknown frame has all that it takes to find its name later.
     let build_id = "756e6b6e6f776e756e6b6e6f776e756e6b6e6f77";
-    let unknown = folded.0.iter().filter(|(stack, _)| stack.starts_with(build_id));
-    let (stack, _) = unknown.max_by(|a, b| a.1.total_cmp(&b.1)).expect("the unknown program");
-    let offset = stack.rsplit_once(&format!(";{build_id}+")).expect(stack).1;
-    run(&scratch, "addr2line", &format!("-f -e server {offset}")).stdout_has("sixty");
+    let unknown = folded.0.iter().filter(|(stack, _)| stack.starts_with("unknown;"));
+    let last_frames = unknown.filter_map(|(stack, _)| stack.rsplit_once(&format!(";{build_id}+")));
+    let offsets: HashSet<_> = last_frames.filter_map(|(_, rest)| rest.split(';').next()).collect();
+    let offsets = Vec::from_iter(offsets).join(" ");
+    run(&scratch, "addr2line", &format!("-f -e server {offsets}")).stdout_has("sixty");
 
     assert!(
         folded.under("awkward", r#";parse;a"b'<i>&amp\x3b\x3b\x5cc\x0ad\x207"#) > 0.0,
@@ -148,7 +150,7 @@ fn a_later_boot_is_named_from_this_kallsyms_while_it_runs_perf(kernel: &Kernel, 
     println!("{first}, then {second}");
     assert!([first, &second] != ["ffffffff81000000 T _text"; 2], "KASLR is off");
     let folded = Folded::read(scratch.join("q.folded"));
-    assert!(folded.under("[kernel]", ";named_by_the_file") > 0.0, "{folded}");
+    assert!(folded.under("dd", ";named_by_the_file") > 0.0, "{folded}");
 
     assert_true_branches(&program, &scratch.join("guest.data"), 32);
     let from_host = PerfData::read(scratch.join("q.data")).unwrap();
@@ -170,5 +172,5 @@ fn a_kernel_that_crashes_leaves_a_profile_named_from_its_memory() {
         .exits(125)
         .stderr_has("is from another kernel");
     let folded = Folded::read(scratch.join("p.folded"));
-    assert!(folded.under("[kernel]", KERNEL_FUNCTION) > 0.0, "{folded}");
+    assert!(folded.under("dd", KERNEL_FUNCTION) > 0.0, "{folded}");
 }

@@ -120,6 +120,16 @@ fn three_vms_are_scraped_and_their_branches_optimise_a_program() {
         let clients: Vec<_> = addresses.iter().map(String::as_str).map(fetch).collect();
         let live = format!("-top http://{}/debug/pprof/profile?seconds=3", addresses[0]);
         run(&scratch, &pprof, &live).stdout_has("Type: cpu").stdout_has("execute");
+        // A store makes a series of each set of labels, and has ours from the discovery entry.
+        let keys = |query: &str| {
+            let tags =
+                format!("-tags http://{}/debug/pprof/profile?seconds=1{query}", addresses[1]);
+            let tags = run(&scratch, &pprof, &tags).stdout().into_owned();
+            let keys = tags.lines().filter_map(|line| line.trim().split_once(": Total"));
+            keys.map(|(key, _)| key).collect::<Vec<_>>().join(" ")
+        };
+        assert_eq!(keys(""), "cgroup comm");
+        assert_eq!(keys("&labels=all"), "address_space cgroup comm note pid ring vcpu vm");
         clients.into_iter().map(|client| client.join().unwrap()).collect::<Vec<_>>()
     });
     vms.iter().for_each(|vm| vm.signal(Signal::TERM));

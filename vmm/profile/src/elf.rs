@@ -5,6 +5,7 @@ use std::hash::Hasher;
 
 use object::elf::{
     ELF_NOTE_GNU, ET_DYN, ET_EXEC, FileHeader32, FileHeader64, NT_GNU_BUILD_ID, PF_X, PT_LOAD,
+    SectionHeader64,
 };
 use object::read::elf::{FileHeader, ProgramHeader};
 use object::{LittleEndian as LE, ReadRef};
@@ -14,6 +15,7 @@ use crate::guest::{PAGE_SIZE, page_of};
 
 pub const MAGIC: [u8; 4] = *b"\x7FELF";
 const MOST_SEGMENTS: u16 = 64;
+pub const MOST_SECTIONS: u16 = 4096;
 const LARGEST_NOTES: u64 = 16 << 10;
 /// The most that perf.data has room for.
 pub const LONGEST_BUILD_ID: usize = 20;
@@ -126,4 +128,11 @@ pub fn first_page<'a>(data: impl ReadRef<'a>) -> Option<Vec<u8>> {
     let mut page = data.read_bytes_at(0, data.len().ok()?.min(PAGE_SIZE)).ok()?.to_vec();
     page.resize(PAGE_SIZE as usize, 0);
     Some(page)
+}
+
+/// The header of a 64-bit file's section.
+pub fn section<'a>(data: impl ReadRef<'a>, name: &str) -> Option<&'a SectionHeader64<LE>> {
+    let header = FileHeader64::<LE>::parse(data).ok()?;
+    (1..=MOST_SECTIONS).contains(&header.e_shnum(LE)).then_some(())?;
+    Some(header.sections(LE, data).ok()?.section_by_name(LE, name.as_bytes())?.1)
 }

@@ -7,6 +7,9 @@
 
 mod elf;
 mod formats;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzz;
 mod guest;
 mod images;
 mod label;
@@ -14,18 +17,23 @@ mod pace;
 mod profiler;
 mod recording;
 mod sampler;
+mod series;
 mod stacks;
 mod symbols;
+mod unwind;
 
-pub use formats::perf_data::BranchProfile;
+pub use formats::perf_data::PerfProfile;
 pub use formats::perf_file;
+pub use formats::perf_samples::PerfContents;
+pub use formats::pprof::SampleLabels;
 pub use guest::kallsyms;
 pub use guest::kernel::build_id as kernel_build_id;
 pub use guest::{Memory, Paging, Registers};
 pub use label::{Label, LabelError};
 pub use profiler::{Profiler, Settings, Totals};
-pub use recording::{BranchRecording, StackRecording};
+pub use recording::{PerfRecording, StackRecording};
 pub use sampler::Sampler;
+pub use series::Series;
 pub use stacks::StackProfile;
 pub use symbols::{Symbols, SymbolsError};
 

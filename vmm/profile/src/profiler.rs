@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread::{self, Thread};
@@ -13,14 +13,18 @@ use sandbox::Role;
 use sync::lock;
 
 use crate::images::Images;
-use crate::recording::{BranchRecording, Sink, StackRecording};
+use crate::recording::{PerfRecording, Sink, StackRecording};
 use crate::sampler::{Sample, Sampler};
-use crate::{Label, Memory, Symbols, thread_time};
+use crate::unwind::{Sources, Unwinder};
+use crate::{Label, Memory, PerfContents, Symbols, thread_time};
 
 /// Samples wait in a queue of this length. Any more are lost.
 const QUEUE_LENGTH: usize = 8192;
 /// It is emptied after this many samples, or this much time. A wake-up costs as much as a sample.
 const BATCH: u64 = 512;
+/// The copies of stacks in it take at most this much. A part of that is a batch too.
+const QUEUE_BYTES: usize = 32 << 20;
+const BATCH_BYTES: usize = 1 << 20;
 const COLLECTION_INTERVAL: Duration = Duration::from_secs(1);
 
 /// How to sample.
@@ -45,7 +49,7 @@ pub struct Totals {
     pub sampled_time: Duration,
     /// What taking them cost the vCPUs.
     pub vcpu_overhead: Duration,
-    /// The CPU time of collecting them, and of finding their images and names.
+    /// The CPU time of collecting them, unwinding them, and finding their images and names.
     pub background_overhead: Duration,
 }
 
@@ -65,6 +69,7 @@ fn add_time(counter: &AtomicU64, time: Duration) {
 /// The far end of the queue. No vCPU ever takes its lock.
 struct Outlet {
     queue: Receiver<Sample>,
+    unwinder: Unwinder,
     sinks: Vec<Arc<Mutex<dyn Sink>>>,
 }
 
@@ -75,6 +80,7 @@ pub(crate) struct Shared {
     pub settings: Settings,
     counters: Arc<Counters>,
     queue: SyncSender<Sample>,
+    queued_bytes: AtomicUsize,
     outlet: Mutex<Outlet>,
     wants_samples: AtomicBool,
     wants_branches: AtomicBool,
@@ -104,7 +110,8 @@ impl Profiler {
             settings,
             counters: Arc::default(),
             queue: sender,
-            outlet: Mutex::new(Outlet { queue, sinks: Vec::new() }),
+            queued_bytes: 0.into(),
+            outlet: Mutex::new(Outlet { queue, unwinder: Unwinder::default(), sinks: Vec::new() }),
             wants_samples: false.into(),
             wants_branches: false.into(),
             recall: Box::new(recall),
@@ -128,9 +135,9 @@ impl Profiler {
         StackRecording::open(self.0.clone())
     }
 
-    /// Starts keeping samples with their branches. They wait in `spool`, an empty scratch file.
-    pub fn record_branches(&self, spool: File) -> BranchRecording {
-        BranchRecording::open(self.0.clone(), spool)
+    /// Starts keeping samples for a `perf.data` file. They wait in `spool`, an empty scratch file.
+    pub fn record_for_perf(&self, contents: PerfContents, spool: File) -> PerfRecording {
+        PerfRecording::open(self.0.clone(), contents, spool)
     }
 
     /// The totals over all recordings.
@@ -149,7 +156,7 @@ impl Profiler {
 
 fn collect(shared: Weak<Shared>) {
     while let Some(shared) = shared.upgrade() {
-        shared.in_background(|| shared.deliver(&lock(&shared.outlet)));
+        shared.in_background(|| shared.deliver(&mut lock(&shared.outlet)));
         let is_active = shared.wants_samples();
         drop(shared);
         if is_active { thread::park_timeout(COLLECTION_INTERVAL) } else { thread::park() }
@@ -165,14 +172,22 @@ impl Shared {
         self.wants_branches.load(SeqCst)
     }
 
+    /// Whether the queue can take one more copy of a stack.
+    pub fn has_room(&self) -> bool {
+        self.queued_bytes.load(Relaxed) < QUEUE_BYTES
+    }
+
     pub fn submit(&self, sample: Sample, cost: Duration) {
         let earlier = self.counters.samples.fetch_add(1, Relaxed);
         add_time(&self.counters.sampled_nanoseconds, sample.weight);
         add_time(&self.counters.vcpu_nanoseconds, cost);
+        let size = sample.size();
+        let waiting = self.queued_bytes.fetch_add(size, Relaxed) + size;
         if self.queue.try_send(sample).is_err() {
+            self.queued_bytes.fetch_sub(size, Relaxed);
             self.counters.lost.fetch_add(1, Relaxed);
         }
-        if earlier % BATCH == BATCH - 1 {
+        if earlier % BATCH == BATCH - 1 || waiting >= BATCH_BYTES || self.images.has_unread() {
             self.collector.get().inspect(|collector| collector.unpark());
         }
     }
@@ -187,7 +202,7 @@ impl Shared {
     /// Changes the open recordings, once those that were open have had all the samples so far.
     pub fn change_sinks(&self, change: impl FnOnce(&mut Vec<Arc<Mutex<dyn Sink>>>)) {
         let mut outlet = lock(&self.outlet);
-        self.deliver(&outlet);
+        self.deliver(&mut outlet);
         change(&mut outlet.sinks);
         let wants_branches = outlet.sinks.iter().any(|sink| lock(sink).wants_branches());
         self.wants_branches.store(wants_branches, SeqCst);
@@ -196,8 +211,17 @@ impl Shared {
         self.collector.get().inspect(|collector| collector.unpark());
     }
 
-    fn deliver(&self, outlet: &Outlet) {
-        for sample in outlet.queue.try_iter().take(QUEUE_LENGTH) {
+    fn deliver(&self, outlet: &mut Outlet) {
+        for image in self.images.take_unread() {
+            self.symbols.read_from_guest(&image, &*self.memory);
+        }
+        let sources =
+            Sources { memory: &*self.memory, images: &self.images, symbols: &self.symbols };
+        for mut sample in outlet.queue.try_iter().take(QUEUE_LENGTH) {
+            self.queued_bytes.fetch_sub(sample.size(), Relaxed);
+            if let Some(snapshot) = sample.snapshot.take() {
+                outlet.unwinder.unwind(&snapshot, &sources, &mut sample.stack);
+            }
             let refusals = outlet.sinks.iter().filter(|sink| !lock(sink).add(&sample)).count();
             self.counters.lost.fetch_add((refusals != 0).into(), Relaxed);
         }

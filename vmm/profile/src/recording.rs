@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 
 use sync::lock;
 
-use crate::formats::perf_data::BranchProfile;
-use crate::formats::perf_samples::Spool;
+use crate::formats::perf_data::PerfProfile;
+use crate::formats::perf_samples::{PerfContents, Spool};
 use crate::profiler::Shared;
 use crate::sampler::Sample;
 use crate::stacks::{StackCounts, StackProfile};
@@ -62,21 +62,21 @@ impl StackRecording {
     }
 }
 
-/// Samples with their branches, being kept.
-pub struct BranchRecording {
+/// Samples for a `perf.data` file, being kept.
+pub struct PerfRecording {
     subscription: Subscription,
     spool: Arc<Mutex<Spool>>,
 }
 
-impl BranchRecording {
-    pub(crate) fn open(shared: Arc<Shared>, file: File) -> Self {
-        let spool = Arc::new(Mutex::new(Spool::new(shared.images.clone(), file)));
+impl PerfRecording {
+    pub(crate) fn open(shared: Arc<Shared>, contents: PerfContents, file: File) -> Self {
+        let spool = Arc::new(Mutex::new(Spool::new(contents, shared.images.clone(), file)));
         Self { subscription: Subscription::new(shared, spool.clone()), spool }
     }
 
     /// Stops recording, and looks up the files. It fails if the scratch file could not be written.
-    pub fn finish(self) -> io::Result<BranchProfile> {
+    pub fn finish(self) -> io::Result<PerfProfile> {
         let shared = self.subscription.end();
-        shared.in_background(|| BranchProfile::new(&mut lock(&self.spool), &shared))
+        shared.in_background(|| PerfProfile::new(&mut lock(&self.spool), &shared))
     }
 }

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use profile::{BranchRecording, Profiler, StackProfile, StackRecording};
+use profile::{PerfContents, PerfRecording, Profiler, SampleLabels, StackProfile, StackRecording};
 
 use crate::host::atomic_file::AtomicFile;
 
@@ -14,14 +14,15 @@ type StackWriter = fn(&StackProfile, &mut dyn Write) -> io::Result<()>;
 #[derive(Clone, Copy, Debug)]
 enum Format {
     Stacks(StackWriter),
-    Branches,
+    Perf(PerfContents),
 }
 
-const FORMATS: [(&str, Format); 4] = [
-    (".pb.gz", Format::Stacks(StackProfile::write_pprof)),
+const FORMATS: [(&str, Format); 5] = [
+    (".pb.gz", Format::Stacks(|profile, out| profile.write_pprof(SampleLabels::All, out))),
     (".svg", Format::Stacks(StackProfile::write_flame_graph)),
     (".folded", Format::Stacks(StackProfile::write_folded)),
-    (".data", Format::Branches),
+    (".stacks.data", Format::Perf(PerfContents::Stacks)),
+    (".data", Format::Perf(PerfContents::Branches)),
 ];
 
 /// One value of `--profile`.
@@ -36,8 +37,8 @@ impl Output {
         let name = path.as_os_str().as_bytes();
         let found = FORMATS.iter().find(|(extension, _)| name.ends_with(extension.as_bytes()));
         let (_, format) = *found.ok_or(
-            "the name gives the format: end it in .pb.gz (pprof), .svg (a flame graph), .folded or \
-             .data (perf)",
+            "the name gives the format: end it in .pb.gz (pprof), .svg (a flame graph), .folded, \
+             .data (perf, with branches) or .stacks.data (perf, with call stacks)",
         )?;
         Ok(Self { path, format })
     }
@@ -86,24 +87,24 @@ pub struct ProfileFiles {
     /// One recording serves every format of call stacks.
     stacks: Option<StackRecording>,
     stack_files: Vec<(Destination, StackWriter)>,
-    branch_files: Vec<(Destination, BranchRecording)>,
+    perf_files: Vec<(Destination, PerfRecording)>,
 }
 
 impl ProfileFiles {
     pub fn start(destinations: Vec<Destination>, profiler: &Profiler) -> Result<Self> {
-        let (mut stack_files, mut branch_files) = (Vec::new(), Vec::new());
+        let (mut stack_files, mut perf_files) = (Vec::new(), Vec::new());
         for file in destinations {
             match file.output.format {
                 Format::Stacks(writer) => stack_files.push((file, writer)),
-                Format::Branches => {
+                Format::Perf(contents) => {
                     let spool =
                         file.place.scratch_file().with_context(|| failure(&file.output.path))?;
-                    branch_files.push((file, profiler.record_branches(spool)));
+                    perf_files.push((file, profiler.record_for_perf(contents, spool)));
                 }
             }
         }
         let stacks = (!stack_files.is_empty()).then(|| profiler.record_stacks());
-        Ok(Self { profiler: profiler.clone(), stacks, stack_files, branch_files })
+        Ok(Self { profiler: profiler.clone(), stacks, stack_files, perf_files })
     }
 
     /// Writes every file that it can, and returns the first failure.
@@ -114,7 +115,7 @@ impl ProfileFiles {
                 results.push(file.write(profile.samples(), |out| writer(&profile, out)));
             }
         }
-        for (file, recording) in self.branch_files {
+        for (file, recording) in self.perf_files {
             let profile = recording.finish().with_context(|| failure(&file.output.path));
             results
                 .push(profile.and_then(|data| file.write(data.samples(), |out| data.write(out))));

@@ -70,7 +70,7 @@ impl Fleet {
             }
             let metrics = Metrics::attach(machine, profiler.clone(), options.label.clone());
             let vm = VmRoutes::new(machine, options.paused, link);
-            let routes = Arc::new(Routes::new(profiler, metrics, vm));
+            let routes = Arc::new(Routes::new(profiler, metrics, vm, fleet.discovery.is_some()));
             fleet.api = Some((listener.serve(routes.clone())?, routes));
         }
         Ok(Some(fleet))

@@ -18,7 +18,8 @@ const MOST_LABELS: usize = 32;
 #[command(next_help_heading = "Profiling from the host")]
 #[command(group(ArgGroup::new("readers").args(["profile", "api"]).multiple(true)))]
 pub struct FleetOptions {
-    /// Profile the whole run into OUT: a .pb.gz, .svg, .folded or .data file; may be repeated
+    /// Profile the whole run into OUT: a .pb.gz, .svg, .folded, .data or .stacks.data file; may be
+    /// repeated
     #[arg(long, value_name = "OUT", value_parser = PathBufValueParser::new().try_map(Output::new))]
     pub profile: Vec<Output>,
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use profile::Profiler;
+use profile::{PerfContents, Profiler, SampleLabels, Series};
 
 use super::metrics::Metrics;
 use super::vm_routes::VmRoutes;
@@ -25,6 +25,9 @@ pub struct Routes {
     profiler: Profiler,
     metrics: Metrics,
     vm: VmRoutes,
+    series: Series,
+    /// Whether scrapers get the user's labels from a discovery entry.
+    is_discovered: bool,
     recordings: Arc<Quota>,
     is_closing: AtomicBool,
 }
@@ -35,6 +38,7 @@ impl Service for Routes {
         Route::get("/metrics", Access::Read, Self::metrics),
         Route::get("/debug/pprof/profile", Access::Read, Self::stacks),
         Route::get("/debug/lbr/profile", Access::Read, Self::branches),
+        Route::get("/debug/perf/profile", Access::Read, Self::stacks_for_perf),
         // pprof asks here about unnamed addresses, and gives up the profile if there is no answer.
         Route::post("/debug/pprof/symbol", Access::Read, |_, _| {
             Ok(Response::text(StatusCode::OK, "num_symbols: 0"))
@@ -47,11 +51,13 @@ impl Service for Routes {
 }
 
 impl Routes {
-    pub fn new(profiler: Profiler, metrics: Metrics, vm: VmRoutes) -> Self {
+    pub fn new(profiler: Profiler, metrics: Metrics, vm: VmRoutes, is_discovered: bool) -> Self {
         Self {
             profiler,
             metrics,
             vm,
+            series: Series::default(),
+            is_discovered,
             recordings: Quota::new(MOST_RECORDINGS),
             is_closing: false.into(),
         }
@@ -74,16 +80,32 @@ impl Routes {
     }
 
     fn stacks(&self, request: &Request) -> Result<Response, Response> {
+        let labels = match request.query("labels") {
+            None => SampleLabels::Bounded { series: &self.series, with_tags: !self.is_discovered },
+            Some("all") => SampleLabels::All,
+            Some(_) => {
+                return Err(Response::text(StatusCode::BAD_REQUEST, "labels can only be all"));
+            }
+        };
         let (duration, permit) = self.admit(request)?;
         let (recording, mut body) = (self.profiler.record_stacks(), Vec::new());
         self.wait(request, duration)?;
-        recording.finish().write_pprof(&mut body).map_err(failure)?;
+        recording.finish().write_pprof(labels, &mut body).map_err(failure)?;
         Ok(Response::bytes(BINARY, body).holding(permit))
     }
 
     fn branches(&self, request: &Request) -> Result<Response, Response> {
+        self.perf_data(request, PerfContents::Branches)
+    }
+
+    fn stacks_for_perf(&self, request: &Request) -> Result<Response, Response> {
+        self.perf_data(request, PerfContents::Stacks)
+    }
+
+    fn perf_data(&self, request: &Request, contents: PerfContents) -> Result<Response, Response> {
         let (duration, permit) = self.admit(request)?;
-        let recording = self.profiler.record_branches(tempfile::tempfile().map_err(failure)?);
+        let recording =
+            self.profiler.record_for_perf(contents, tempfile::tempfile().map_err(failure)?);
         self.wait(request, duration)?;
         let profile = recording.finish().map_err(failure)?;
         Ok(Response::stream(BINARY, profile.size(), move |out| profile.write(out)).holding(permit))

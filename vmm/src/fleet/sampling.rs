@@ -49,10 +49,14 @@ fn registers(cpu: &Cpu) -> Registers {
         _ if state.long_mode() => Paging::FourLevel,
         _ => Paging::Legacy,
     };
+    let mut gpr = state.gpr;
+    for pointer in [RSP, RBP] {
+        gpr[pointer] = state.linear(seg::SS, gpr[pointer]);
+    }
     Registers {
         rip: state.linear_rip(),
-        rsp: state.linear(seg::SS, state.gpr[RSP]),
-        rbp: state.linear(seg::SS, state.gpr[RBP]),
+        gpr,
+        tss: state.tr.base,
         cr3: state.cr3,
         paging,
         ring: state.ring(),

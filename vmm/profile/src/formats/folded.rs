@@ -20,7 +20,12 @@ impl StackProfile {
 
     /// Writes a flame graph, as SVG.
     pub fn write_flame_graph(&self, out: &mut dyn Write) -> io::Result<()> {
-        let labels = self.labels.iter().map(|label| format!("{}={}", label.key(), label.value()));
+        let labels = self
+            .shared
+            .settings
+            .labels
+            .iter()
+            .map(|label| format!("{}={}", label.key(), label.value()));
         let facts = format!("{} samples in {:.1} s", self.samples(), self.duration.as_secs_f64());
         let subtitle = [facts].into_iter().chain(labels).collect::<Vec<_>>().join(", ");
         let mut options = Options::default();
@@ -50,13 +55,21 @@ impl StackProfile {
         times.iter().map(|(line, time)| format!("{line} {}\n", time.as_micros().max(1))).collect()
     }
 
-    /// The host cannot see a process's name, so a stack goes under that of its program.
-    fn root(&self, stack: &Stack) -> String {
+    /// The name of a stack's process, as `ps` has it. Where that is not known, it is that of the program.
+    pub(super) fn root(&self, stack: &Stack) -> String {
+        if let Some(process) = &stack.origin.process {
+            let name = process.name.text();
+            return if process.is_kernel_thread || name.is_empty() {
+                format!("[{name}]")
+            } else {
+                name
+            };
+        }
         let modules = stack.locations.iter().filter_map(|&index| self.locations[index].module);
         let mut modules = modules.map(|index| &self.modules[index]);
-        let program = modules.clone().rfind(|module| module.image.is_program);
+        let program = modules.clone().rfind(|module| module.image.is_program());
         match program.or_else(|| modules.next_back()) {
-            Some(module) if module.image.kernel.is_none() => module.name(),
+            Some(module) if !module.image.is_in_ring_0() => module.name(),
             _ if stack.origin.is_user => "[unknown]".into(),
             _ => "[kernel]".into(),
         }

@@ -4,7 +4,7 @@ mod folded;
 pub mod perf_data;
 pub mod perf_file;
 pub mod perf_samples;
-mod pprof;
+pub mod pprof;
 
 use std::fmt::Write;
 

@@ -1,4 +1,4 @@
-//! The parts of a `perf.data` file that has one event, with branch stacks.
+//! The parts of a `perf.data` file that has one event.
 //!
 //! The layout is that of `tools/perf/Documentation/perf.data-file-format.txt` in Linux.
 
@@ -10,9 +10,12 @@ pub const MAGIC: &[u8; 8] = b"PERFILE2";
 const HEADER_SIZE: u64 = 104;
 /// The size of the event's attributes: PERF_ATTR_SIZE_VER5.
 pub const ATTR_SIZE: u32 = 112;
+const SAMPLE_TYPE_OFFSET: usize = 24;
+pub(super) const PERF_SAMPLE_BRANCH_STACK: u64 = 1 << 11;
 /// An offset and a size.
 const SECTION_SIZE: u64 = 16;
 pub(super) const LONGEST_PATH: usize = 4000;
+pub(super) const LONGEST_COMM: usize = 15;
 
 const PERF_RECORD_MMAP: u32 = 1;
 /// The record that names a thread.
@@ -113,13 +116,17 @@ impl Summary {
         let mut command = Record::default();
         command.u32(self.command.len() as u32);
         self.command.iter().for_each(|word| _ = command.counted_text(word));
-        let features = [
+        let mut features = vec![
             (HEADER_BUILD_ID, self.build_ids),
             (HEADER_ARCH, Record::default().counted_text("x86_64").take()),
             (HEADER_NRCPUS, Record::default().u32(self.cpus).u32(self.cpus).take()),
             (HEADER_CMDLINE, command.take()),
-            (HEADER_BRANCH_STACK, Vec::new()),
         ];
+        let sample_type = attribute.get(SAMPLE_TYPE_OFFSET..).and_then(|rest| rest.first_chunk());
+        if sample_type.is_some_and(|&bits| u64::from_le_bytes(bits) & PERF_SAMPLE_BRANCH_STACK != 0)
+        {
+            features.push((HEADER_BRANCH_STACK, Vec::new()));
+        }
 
         let attr_entry = attribute.len() as u64 + SECTION_SIZE;
         let (data_start, data_size) = (HEADER_SIZE + attr_entry, maps.len() as u64 + records_size);

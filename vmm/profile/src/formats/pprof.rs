@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 use std::io::{self, Write};
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
@@ -10,14 +10,74 @@ use prost::Message;
 use rustc_hash::FxHashMap;
 
 use super::LOST;
-use crate::stacks::{self, StackProfile, Weight};
+use crate::series::{LabelSet, Series};
+use crate::stacks::{self, Stack, StackProfile, Weight};
+use crate::symbols::source::SourceFrame;
+
+/// The name of all the processes that a [`Series`] has no room for.
+const OTHER: &str = "[other]";
+
+/// Which labels the samples of a pprof profile get.
+#[derive(Clone, Copy)]
+pub enum SampleLabels<'a> {
+    /// All that is known, for a person to filter by.
+    All,
+    /// The process's name and cgroup, for a store that makes a series of each set.
+    Bounded {
+        /// The sets that the store has had so far.
+        series: &'a Series,
+        /// Whether the user's labels go in too. A store that has them from elsewhere would show them twice.
+        with_tags: bool,
+    },
+}
 
 impl StackProfile {
     /// Writes a CPU profile with the sample types that a Go program's has.
-    pub fn write_pprof(&self, out: &mut dyn Write) -> io::Result<()> {
+    pub fn write_pprof(&self, labels: SampleLabels, out: &mut dyn Write) -> io::Result<()> {
+        let profile = self.shared.in_background(|| Builder::build(self, labels));
         let mut encoder = GzEncoder::new(out, Compression::fast());
-        encoder.write_all(&Builder::build(self).encode_to_vec())?;
+        encoder.write_all(&profile.encode_to_vec())?;
         encoder.finish().map(drop)
+    }
+
+    /// The labels that we give each stack.
+    fn own_labels(&self, labels: SampleLabels) -> Vec<Vec<(&'static str, String)>> {
+        let set_of = |stack: &Stack| -> LabelSet {
+            (self.root(stack), stack.origin.process.as_ref().and_then(|it| it.cgroup.clone()))
+        };
+        let named = |(name, cgroup): LabelSet| {
+            [("comm", name)].into_iter().chain(cgroup.map(|path| ("cgroup", (*path).into())))
+        };
+        let SampleLabels::Bounded { series, .. } = labels else {
+            let all = |stack @ Stack { origin, .. }: &Stack| {
+                let ring = if origin.is_user { "user" } else { "kernel" };
+                named(set_of(stack))
+                    .chain([("vcpu", origin.vcpu.to_string()), ("ring", ring.into())])
+                    .chain(origin.pid.map(|pid| ("pid", pid.to_string())))
+                    .chain(origin.space.map(|root| ("address_space", format!("{root:#x}"))))
+                    .collect()
+            };
+            return self.stacks.iter().map(all).collect();
+        };
+        let mut times = FxHashMap::<LabelSet, Duration>::default();
+        self.stacks.iter().for_each(|it| *times.entry(set_of(it)).or_default() += it.weight.time);
+        let admitted = series.admit(times, Instant::now());
+        let sets = self.stacks.iter().map(set_of);
+        let sets = sets.map(|set| if admitted.contains(&set) { set } else { (OTHER.into(), None) });
+        sets.map(|set| named(set).collect()).collect()
+    }
+
+    /// For each location, the places in the source that DWARF gives.
+    fn source_frames(&self) -> FxHashMap<usize, Vec<SourceFrame>> {
+        let mut members = vec![Vec::new(); self.modules.len()];
+        for (index, location) in self.locations.iter().enumerate() {
+            location.module.inspect(|&module| members[module].push(index));
+        }
+        let of_module = |(module, members): (_, Vec<usize>)| {
+            let addresses: Vec<_> = members.iter().map(|&it| self.locations[it].address).collect();
+            members.into_iter().zip(self.shared.symbols.source_frames(module, &addresses))
+        };
+        self.modules.iter().zip(members).flat_map(of_module).collect()
     }
 }
 
@@ -26,32 +86,37 @@ impl StackProfile {
 struct Builder {
     profile: Profile,
     strings: FxHashMap<String, i64>,
-    functions: FxHashMap<(Option<usize>, i64), u64>,
+    functions: FxHashMap<(Option<usize>, i64, i64), u64>,
     mappings: FxHashMap<(usize, u64), u64>,
 }
 
 impl Builder {
-    fn build(source: &StackProfile) -> Profile {
+    fn build(source: &StackProfile, labels: SampleLabels) -> Profile {
         let mut builder = Self::default();
         builder.string("");
         let count = ValueType { kind: builder.string("samples"), unit: builder.string("count") };
         let time = ValueType { kind: builder.string("cpu"), unit: builder.string("nanoseconds") };
         builder.add_mappings(source);
-        source.locations.iter().for_each(|location| builder.add_location(source, location));
-        let tags = source.labels.iter().map(|label| builder.label(label.key(), label.value()));
+        let mut frames = source.source_frames();
+        for (index, location) in source.locations.iter().enumerate() {
+            builder.add_location(source, location, frames.remove(&index).unwrap_or_default());
+        }
+        let given = &source.shared.settings.labels;
+        let comment =
+            given.iter().map(|it| builder.string(&format!("{}={}", it.key(), it.value())));
+        let comment = comment.collect();
+        let with_tags = !matches!(labels, SampleLabels::Bounded { with_tags: false, .. });
+        let tags = given.iter().filter(|_| with_tags).map(|it| builder.label(it.key(), it.value()));
         let tags: Vec<_> = tags.collect();
-        for stack in &source.stacks {
-            let own = [
-                builder.label("vcpu", &stack.origin.vcpu.to_string()),
-                builder.label("ring", if stack.origin.is_user { "user" } else { "kernel" }),
-                builder.label("address_space", &format!("{:#x}", stack.origin.space)),
-            ];
+        for (stack, own) in source.stacks.iter().zip(source.own_labels(labels)) {
+            let own = own.iter().filter(|(key, _)| given.iter().all(|it| it.key() != *key));
+            let own: Vec<_> = own.map(|(key, value)| builder.label(key, value)).collect();
             let ids = stack.locations.iter().map(|&index| index as u64 + 1).collect();
             builder.add_sample(ids, stack.weight, [&own[..], &tags].concat());
         }
         if source.lost.samples != 0 {
             let lost = stacks::Location { address: 0, module: None, name: Some(LOST.into()) };
-            builder.add_location(source, &lost);
+            builder.add_location(source, &lost, Vec::new());
             builder.add_sample(vec![builder.profile.location.len() as u64], source.lost, tags);
         }
         Profile {
@@ -59,7 +124,8 @@ impl Builder {
             time_nanos: nanoseconds(source.started.duration_since(UNIX_EPOCH).unwrap_or_default()),
             duration_nanos: nanoseconds(source.duration),
             period_type: Some(time),
-            period: nanoseconds(source.period),
+            period: nanoseconds(Duration::from_secs(1) / source.shared.settings.hz),
+            comment,
             ..builder.profile
         }
     }
@@ -87,7 +153,7 @@ impl Builder {
             }
         }
         let mut modules: Vec<_> = source.modules.iter().enumerate().collect();
-        modules.sort_by_key(|&(index, module)| Reverse((module.image.is_program, times[index])));
+        modules.sort_by_key(|&(index, module)| Reverse((module.image.is_program(), times[index])));
         for (index, module) in modules {
             for segment in &module.image.header.code {
                 let id = self.profile.mapping.len() as u64 + 1;
@@ -99,6 +165,7 @@ impl Builder {
                     filename: self.string(&module.file()),
                     build_id: self.string(&module.identity.to_string()),
                     has_functions: true,
+                    ..Mapping::default()
                 };
                 self.profile.mapping.push(mapping);
                 self.mappings.insert((index, segment.start), id);
@@ -106,29 +173,54 @@ impl Builder {
         }
     }
 
-    fn add_location(&mut self, source: &StackProfile, location: &stacks::Location) {
+    fn add_location(
+        &mut self,
+        source: &StackProfile,
+        location: &stacks::Location,
+        mut frames: Vec<SourceFrame>,
+    ) {
         let mapping = location.module.and_then(|index| {
             let segment = source.modules[index].image.header.segment(location.address)?;
             self.mappings.get(&(index, segment.start)).copied()
         });
-        let function = location.name.as_ref().map(|name| self.function(location.module, name));
-        if let (Some(id), None) = (mapping, function) {
-            // This invites the reader to look for the names itself, by the build id.
-            self.profile.mapping[id as usize - 1].has_functions = false;
+        if let Some(id) = mapping {
+            let mapping = &mut self.profile.mapping[id as usize - 1];
+            // Without it, the reader looks for the names itself, by the build id.
+            mapping.has_functions &= location.name.is_some() || !frames.is_empty();
+            for has in [
+                &mut mapping.has_filenames,
+                &mut mapping.has_line_numbers,
+                &mut mapping.has_inline_frames,
+            ] {
+                *has |= !frames.is_empty();
+            }
         }
+        // The outermost goes by its symbol, as in the other formats.
+        let mut outermost =
+            frames.pop().unwrap_or(SourceFrame { function: None, file: None, line: 0 });
+        outermost.function = location.name.clone().or(outermost.function);
+        let line = frames.into_iter().chain([outermost]).filter_map(
+            |SourceFrame { function, file, line }| {
+                let function_id =
+                    self.function(location.module, &function?, &file.unwrap_or_default());
+                Some(Line { function_id, line: line.into() })
+            },
+        );
+        let line = line.collect();
         self.profile.location.push(Location {
             id: self.profile.location.len() as u64 + 1,
             mapping_id: mapping.unwrap_or(0),
             address: location.address,
-            line: function.map(|function_id| Line { function_id }).into_iter().collect(),
+            line,
         });
     }
 
-    fn function(&mut self, module: Option<usize>, name: &str) -> u64 {
-        let (name, functions) = (self.string(name), &mut self.profile.function);
-        *self.functions.entry((module, name)).or_insert_with(|| {
+    fn function(&mut self, module: Option<usize>, name: &str, file: &str) -> u64 {
+        let (name, filename) = (self.string(name), self.string(file));
+        let functions = &mut self.profile.function;
+        *self.functions.entry((module, name, filename)).or_insert_with(|| {
             let id = functions.len() as u64 + 1;
-            functions.push(Function { id, name });
+            functions.push(Function { id, name, filename });
             id
         })
     }
@@ -165,6 +257,8 @@ struct Profile {
     period_type: Option<ValueType>,
     #[prost(int64, tag = "12")]
     period: i64,
+    #[prost(int64, repeated, tag = "13")]
+    comment: Vec<i64>,
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]
@@ -209,6 +303,12 @@ struct Mapping {
     build_id: i64,
     #[prost(bool, tag = "7")]
     has_functions: bool,
+    #[prost(bool, tag = "8")]
+    has_filenames: bool,
+    #[prost(bool, tag = "9")]
+    has_line_numbers: bool,
+    #[prost(bool, tag = "10")]
+    has_inline_frames: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -227,6 +327,8 @@ struct Location {
 struct Line {
     #[prost(uint64, tag = "1")]
     function_id: u64,
+    #[prost(int64, tag = "2")]
+    line: i64,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -235,4 +337,6 @@ struct Function {
     id: u64,
     #[prost(int64, tag = "2")]
     name: i64,
+    #[prost(int64, tag = "4")]
+    filename: i64,
 }

@@ -26,6 +26,7 @@ pub struct Placement {
 impl Placement {
     /// Linux unmaps all of the window that lies before `_text`, as one of its first acts.
     pub fn find(space: &Space) -> Option<Self> {
+        space.kernel_entry()?;
         let mut mapped = IMAGE_WINDOW
             .step_by(ALIGNMENT as usize)
             .filter_map(|address| space.page(address).ok().map(|page| (address, page.physical)));
@@ -34,18 +35,18 @@ impl Placement {
         Some(Self { text, physical, length: (last - text + ALIGNMENT).min(LARGEST_IMAGE) })
     }
 
-    /// Whether the linear `page`, which is at `physical`, belongs to this kernel.
-    pub fn holds(&self, page: u64, physical: u64) -> bool {
-        page.checked_sub(self.text)
-            .is_some_and(|offset| offset < self.length && self.physical + offset == physical)
+    /// Where a linear address is in RAM, if it lies in this kernel.
+    pub fn physical_of(&self, address: u64) -> Option<u64> {
+        let offset = address.checked_sub(self.text).filter(|&offset| offset < self.length)?;
+        Some(self.physical + offset)
     }
 
     /// A copy of the image, or of as much of it as is in RAM.
     pub fn read(&self, memory: &dyn Memory) -> Vec<u8> {
-        let mut image = vec![0; self.length as usize];
-        for (index, part) in image.chunks_mut(ALIGNMENT as usize).enumerate() {
-            memory.read(self.physical + index as u64 * ALIGNMENT, part);
-        }
+        let ram = memory.ranges().into_iter().find(|ram| ram.contains(&self.physical));
+        let mut image =
+            vec![0; ram.map_or(0, |ram| self.length.min(ram.end - self.physical)) as usize];
+        memory.read(self.physical, &mut image);
         image
     }
 }

@@ -4,12 +4,13 @@
 
 pub mod kallsyms;
 pub mod kernel;
+pub mod linux;
 mod paging;
 pub mod stack;
 
 use std::ops::Range;
 
-pub use paging::{PAGE_SIZE, Page, Space, page_of};
+pub use paging::{PAGE_SIZE, Page, Space, is_user_address, page_of};
 
 /// A guest's RAM.
 pub trait Memory: Send + Sync {
@@ -36,10 +37,10 @@ pub enum Paging {
 pub struct Registers {
     /// The linear address of the next instruction.
     pub rip: u64,
-    /// The stack pointer.
-    pub rsp: u64,
-    /// The frame pointer, if the code keeps one.
-    pub rbp: u64,
+    /// The general registers, in encoding order. RSP and RBP are linear addresses.
+    pub gpr: [u64; 16],
+    /// The linear address of the task state segment.
+    pub tss: u64,
     /// The root of the page tables.
     pub cr3: u64,
     /// The kind of those tables.

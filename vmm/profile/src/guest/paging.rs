@@ -11,6 +11,11 @@ pub fn page_of(address: u64) -> u64 {
     address & !(PAGE_SIZE - 1)
 }
 
+/// Whether `address` is in the lower half.
+pub fn is_user_address(address: u64) -> bool {
+    address >> 47 == 0
+}
+
 /// 4 KiB of a mapping.
 #[derive(Clone, Copy, Debug)]
 pub struct Page {
@@ -67,6 +72,57 @@ impl<'a> Space<'a> {
             (address, data) = (address.wrapping_add(part.len() as u64), rest);
         }
         true
+    }
+
+    pub fn physical(&self, address: u64) -> Option<u64> {
+        self.page(address).ok().map(|page| page.physical + address % PAGE_SIZE)
+    }
+
+    pub fn bytes<const N: usize>(&self, address: u64) -> Option<[u8; N]> {
+        let mut bytes = [0; N];
+        self.read(address, &mut bytes).then_some(bytes)
+    }
+
+    /// The 64 bits at `offset` in a structure.
+    pub fn word(&self, structure: u64, offset: u64) -> Option<u64> {
+        self.bytes(structure.wrapping_add(offset)).map(u64::from_le_bytes)
+    }
+
+    /// The same, unless they are null.
+    pub fn pointer(&self, structure: u64, offset: u64) -> Option<u64> {
+        self.word(structure, offset).filter(|&pointer| pointer != 0)
+    }
+
+    /// The 32 bits at `offset` in a structure.
+    pub fn integer(&self, structure: u64, offset: u64) -> Option<u32> {
+        self.bytes(structure.wrapping_add(offset)).map(u32::from_le_bytes)
+    }
+
+    /// The C string at `address`, or the start of it.
+    pub fn text(&self, address: u64, longest: usize) -> Option<String> {
+        let mut bytes = vec![0; longest];
+        // A short string may end just before a page that is not mapped.
+        (self.read(address, &mut bytes) || bytes[0] != 0).then_some(())?;
+        let length = memchr::memchr(0, &bytes).unwrap_or(longest);
+        Some(String::from_utf8_lossy(&bytes[..length]).into_owned())
+    }
+
+    /// Under page-table isolation, Linux keeps ring 3's top table in the page after the kernel's. This
+    /// is the kernel's, if the space can be ring 3's.
+    pub fn isolated_from(&self) -> Option<Self> {
+        (self.root & PAGE_SIZE != 0).then(|| Self { root: self.root - PAGE_SIZE, ..*self })
+    }
+
+    /// The space in which the user code at `rip` runs. The kernel's half of an isolated pair maps it
+    /// too, but not as code.
+    pub fn running(&self, rip: u64) -> Self {
+        let other = Self { root: self.root | PAGE_SIZE, ..*self };
+        match (self.page(rip), other.page(rip)) {
+            (Ok(here), Ok(there)) if !here.is_executable && here.physical == there.physical => {
+                other
+            }
+            _ => *self,
+        }
     }
 
     /// The last entry of the top table. It maps the kernel, so it is the same in every process.

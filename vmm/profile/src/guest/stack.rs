@@ -3,26 +3,27 @@
 //! Code built without them keeps anything in RBP. So a link counts only if it leads up the same
 //! stack, to an address in code of the same ring that comes straight after a CALL.
 
+use executor::bits::gpr::{RBP, RSP};
 use vpmu::Ring;
 
 use super::{Registers, Space};
 
-/// The most frames in a stack, which is perf's limit too.
-pub const DEEPEST: usize = 127;
+/// The most frames in a stack.
+pub const DEEPEST: usize = 256;
 /// The farthest that one frame may lie above the last.
-const LARGEST_USER_FRAME: u64 = 8 << 20;
+pub const LARGEST_USER_FRAME: u64 = 8 << 20;
 const LARGEST_KERNEL_FRAME: u64 = 32 << 10;
 
 /// The instruction's address, then for each caller an address within its CALL.
 pub fn walk(space: &Space, registers: &Registers) -> Vec<u64> {
-    let walker = Walker { space, registers, word: if registers.is_64_bit { 8 } else { 4 } };
+    let walker = Walker::new(space, registers);
     let mut stack = vec![registers.rip];
-    stack.extend(walker.caller_of_unlinked_frame());
+    stack.extend(walker.unlinked_frame().map(|(_, caller)| caller));
 
     let before_chain = stack.len();
     let is_kernel = registers.ring == Ring::Kernel;
     let reach = if is_kernel { LARGEST_KERNEL_FRAME } else { LARGEST_USER_FRAME };
-    let (mut floor, mut frame) = (registers.rsp, registers.rbp);
+    let (mut floor, mut frame) = (registers.gpr[RSP], registers.gpr[RBP]);
     while stack.len() < DEEPEST
         && frame.is_multiple_of(walker.word)
         && frame.checked_sub(floor).is_some_and(|distance| distance <= reach)
@@ -40,13 +41,27 @@ pub fn walk(space: &Space, registers: &Registers) -> Vec<u64> {
     stack
 }
 
+/// Where the return address is, if the code is in a prologue or at a RET.
+pub fn unlinked_return_address(space: &Space, registers: &Registers) -> Option<u64> {
+    Walker::new(space, registers).unlinked_frame().map(|(slot, _)| slot)
+}
+
+/// Whether there is a CALL just before `address`, if that code can be read.
+pub fn follows_call(space: &Space, address: u64) -> Option<bool> {
+    space.bytes(address.checked_sub(7)?).map(ends_in_call)
+}
+
 struct Walker<'a> {
     space: &'a Space<'a>,
     registers: &'a Registers,
     word: u64,
 }
 
-impl Walker<'_> {
+impl<'a> Walker<'a> {
+    fn new(space: &'a Space<'a>, registers: &'a Registers) -> Self {
+        Self { space, registers, word: if registers.is_64_bit { 8 } else { 4 } }
+    }
+
     fn read_word(&self, address: u64) -> Option<u64> {
         let mut bytes = [0; 8];
         let is_mapped = self.space.read(address, &mut bytes[..self.word as usize]);
@@ -58,13 +73,12 @@ impl Walker<'_> {
         let address = self.read_word(slot)?;
         let page = self.space.page(address).ok()?;
         let is_code = page.is_executable && (page.is_user || self.registers.ring == Ring::Kernel);
-        let mut before = [0; 7];
-        (is_code && self.space.read(address.checked_sub(7)?, &mut before) && ends_in_call(before))
-            .then(|| address - 1)
+        (is_code && follows_call(self.space, address)?).then(|| address - 1)
     }
 
     /// In a prologue and at a RET, RBP is still the caller's, and the chain would skip the caller.
-    fn caller_of_unlinked_frame(&self) -> Option<u64> {
+    /// This gives the place of the return address, and the call.
+    fn unlinked_frame(&self) -> Option<(u64, u64)> {
         let mut code = [0; 5];
         self.space.read(self.registers.rip, &mut code).then_some(())?;
         let pushed = match code {
@@ -74,7 +88,8 @@ impl Walker<'_> {
             [0x48, 0x89, 0xE5, ..] => self.word,
             _ => return None,
         };
-        self.caller_at(self.registers.rsp.checked_add(pushed)?)
+        let slot = self.registers.gpr[RSP].checked_add(pushed)?;
+        Some((slot, self.caller_at(slot)?))
     }
 }
 

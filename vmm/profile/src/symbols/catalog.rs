@@ -60,6 +60,14 @@ struct Entry {
     has_code_bytes: bool,
 }
 
+impl Entry {
+    fn open(&self, identity: &Identity) -> Option<ReadCache<File>> {
+        let data = ReadCache::new(open(&self.path, Some(self.inode))?.0);
+        // The file may have been rewritten since it was indexed.
+        identify(&data)?.1.contains(identity).then_some(data)
+    }
+}
+
 /// The best that the host has for a build.
 #[derive(Clone, Default)]
 pub struct Found {
@@ -112,11 +120,7 @@ impl Catalog {
             return found.clone();
         }
         let entries = self.files.get(identity).map_or(&[][..], Vec::as_slice);
-        let tables = entries.iter().filter_map(|entry| {
-            let data = ReadCache::new(open(&entry.path, Some(entry.inode))?.0);
-            // The file may have been rewritten since it was indexed.
-            identify(&data)?.1.contains(identity).then(|| Table::of_elf(&data))?
-        });
+        let tables = entries.iter().filter_map(|entry| Table::of_elf(&entry.open(identity)?));
         let found = Found {
             path: entries.iter().min_by_key(|entry| !entry.has_code_bytes).map(|e| e.path.clone()),
             table: tables.max_by_key(|table| (table.is_complete, table.size())),
@@ -127,6 +131,23 @@ impl Catalog {
         }
         self.found.insert(identity.clone(), found.clone());
         found
+    }
+
+    /// A file of the build that has its code, and so its unwind tables.
+    pub fn code_file(&mut self, identity: &Identity, opened: &OpenedFiles) -> Option<File> {
+        let first = |this: &Self| {
+            let mut entries = this.files.get(identity)?.iter().filter(|it| it.has_code_bytes);
+            entries.find_map(|entry| entry.open(identity)).map(ReadCache::into_inner)
+        };
+        first(self).or_else(|| {
+            self.catch_up(identity, opened);
+            first(self)
+        })
+    }
+
+    /// Every file of a build that [`find`](Self::find) has been asked for.
+    pub fn files(&self, identity: &Identity) -> Vec<ReadCache<File>> {
+        self.files.get(identity).into_iter().flatten().filter_map(|it| it.open(identity)).collect()
     }
 
     fn catch_up(&mut self, wanted: &Identity, opened: &OpenedFiles) {

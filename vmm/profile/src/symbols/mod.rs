@@ -2,26 +2,36 @@
 
 mod catalog;
 mod demangle;
+mod generated;
+mod metered;
+pub mod source;
 mod table;
 
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use rustc_hash::FxHashMap;
 use sync::lock;
 
 use self::catalog::{Catalog, OpenedFiles};
+use self::source::{SourceFrame, SourceLines};
 use self::table::{Kallsyms, Table};
 use crate::elf::{Header, Identity, MAGIC};
 use crate::guest::kernel::{self, Placement};
+use crate::guest::linux::Linux;
+use crate::guest::linux::loaded::Loaded;
 use crate::guest::{Memory, kallsyms};
-use crate::images::Image;
+use crate::images::{Image, Kind};
 
 /// What perf and pprof call a kernel.
 pub const KERNEL_NAME: &str = "[kernel.kallsyms]";
+const VDSO_NAME: &str = "[vdso]";
+const BPF_NAME: &str = "[bpf]";
+/// The size of the symbols of all the kernel modules that are kept.
+const MODULES_BUDGET: u64 = 64 << 20;
 const LARGEST_KALLSYMS: u64 = 256 << 20;
 
 /// Why a path is of no use for symbols.
@@ -48,6 +58,8 @@ pub struct Symbols {
     opened: OpenedFiles,
     sources: Mutex<Sources>,
     standalone: Option<(Header, String, Option<Table>)>,
+    lines: Mutex<SourceLines>,
+    perf_maps: OnceLock<OwnedFd>,
 }
 
 #[derive(Default)]
@@ -56,6 +68,7 @@ struct Sources {
     kallsyms: Vec<(PathBuf, Kallsyms)>,
     /// By physical and linear address.
     kernels: FxHashMap<(u64, u64), Kernel>,
+    modules: FxHashMap<Loaded, Table>,
 }
 
 impl Symbols {
@@ -93,27 +106,73 @@ impl Symbols {
         self.standalone.as_ref().map(|(header, ..)| header.clone())
     }
 
-    pub(crate) fn module(&self, image: Arc<Image>, memory: &dyn Memory) -> Module {
-        let identity = image.header.identity.clone();
-        let mut module =
-            Module { image, identity, path: None, table: None, lacks_frame_pointers: false };
+    /// Offers the folder in which the guest's JIT compilers write their `perf-PID.map` files.
+    pub fn set_perf_map_folder(&self, folder: OwnedFd) {
+        self.perf_maps.get_or_init(|| folder);
+    }
+
+    /// Reads what only the guest's memory has of a kernel or a module, before that can go.
+    pub(crate) fn read_from_guest(&self, image: &Image, memory: &dyn Memory) {
         let mut sources = lock(&self.sources);
-        if let Some((header, name, table)) = &self.standalone
-            && *header == module.image.header
-        {
-            (module.path, module.table) = (Some(name.clone()), table.clone());
-        } else if let Some(placement) = module.image.kernel {
-            let kernel = sources.kernel(placement, memory);
-            let vmlinux = sources.catalog.find(&kernel.identity, &self.opened).table;
-            module.table = vmlinux.map(Table::for_vmlinux).or(kernel.kallsyms);
-            (module.identity, module.path) = (kernel.identity, Some(KERNEL_NAME.into()));
-            module.lacks_frame_pointers = kernel.lacks_frame_pointers;
-        } else {
-            let found = sources.catalog.find(&module.identity, &self.opened);
-            module.path = found.path.map(|path| path.to_string_lossy().into_owned());
-            module.table = found.table;
+        match &image.kind {
+            Kind::Kernel(placement, linux) => {
+                linux.get_or_init(|| sources.kernel(*placement, memory).linux);
+            }
+            Kind::Loaded(loaded, linux) => drop(sources.loaded(loaded, linux, memory)),
+            Kind::Program | Kind::Library => {}
         }
-        module
+    }
+
+    pub(crate) fn code_file(&self, identity: &Identity) -> Option<File> {
+        lock(&self.sources).catalog.code_file(identity, &self.opened)
+    }
+
+    pub(crate) fn module(&self, image: Arc<Image>, memory: &dyn Memory) -> Module {
+        let (mut identity, mut sources) = (image.header.identity.clone(), lock(&self.sources));
+        let standalone = self.standalone.as_ref().filter(|(header, ..)| *header == image.header);
+        let (path, table) = match (&image.kind, standalone) {
+            (_, Some((_, name, table))) => (Some(name.clone()), table.clone()),
+            (Kind::Kernel(placement, _), _) => {
+                let kernel = sources.kernel(*placement, memory);
+                let vmlinux = sources.catalog.find(&kernel.identity, &self.opened).table;
+                identity = kernel.identity;
+                (Some(KERNEL_NAME.into()), vmlinux.map(Table::for_vmlinux).or(kernel.kallsyms))
+            }
+            (Kind::Loaded(loaded, linux), _) => {
+                let name = loaded.module.map_or(BPF_NAME.into(), |_| format!("[{}]", loaded.name));
+                (Some(name), sources.loaded(loaded, linux, memory))
+            }
+            (Kind::Program | Kind::Library, _) => {
+                let found = sources.catalog.find(&identity, &self.opened);
+                let mut vdsos = sources.kernels.values().filter_map(|it| it.linux.vdso.as_ref());
+                match vdsos.find(|vdso| vdso.header.identity == identity) {
+                    Some(vdso) => (
+                        Some(VDSO_NAME.into()),
+                        found.table.or_else(|| Table::of_elf(&*vdso.bytes)),
+                    ),
+                    None => (found.path.map(|it| it.to_string_lossy().into_owned()), found.table),
+                }
+            }
+        };
+        Module { image, identity, path, table }
+    }
+
+    /// The names that a process's perf map file gives to `addresses`.
+    pub(crate) fn generated_names(&self, pid: u32, addresses: &[u64]) -> FxHashMap<u64, String> {
+        let folder = self.perf_maps.get();
+        folder.and_then(|folder| generated::names(folder, pid, addresses)).unwrap_or_default()
+    }
+
+    /// For each of a module's linked addresses, the places in its source, the innermost first.
+    pub(crate) fn source_frames(
+        &self,
+        module: &Module,
+        addresses: &[u64],
+    ) -> Vec<Vec<SourceFrame>> {
+        let shift = module.table.as_ref().map_or(0, Table::shift);
+        let addresses = addresses.iter().map(|address| address.wrapping_add(shift));
+        let files = || lock(&self.sources).catalog.files(&module.identity);
+        lock(&self.lines).look_up(&module.identity, files, addresses)
     }
 }
 
@@ -123,7 +182,7 @@ struct Kernel {
     identity: Identity,
     /// A given copy that fits it, or else its own.
     kallsyms: Option<Table>,
-    lacks_frame_pointers: bool,
+    linux: Arc<Linux>,
 }
 
 impl Sources {
@@ -137,14 +196,32 @@ impl Sources {
             {
                 log::warn!("{path:?} is from another kernel than the guest's, and is not used");
             }
-            let own = || Some(Kallsyms::new(&kallsyms::decode(&image)?).ok()?.table);
+            let symbols = kallsyms::decode(&image).unwrap_or_default();
+            let own = || Some(Kallsyms::new(&symbols).ok()?.table);
             Kernel {
                 identity: id.unwrap_or(Identity::Digest(placement.text)),
                 kallsyms: given.map(|(_, copy)| copy.table.clone()).or_else(own),
-                lacks_frame_pointers: kernel::lacks_frame_pointers(&image),
+                linux: Linux::examine(placement, &image, &symbols).into(),
             }
         };
         self.kernels.entry((placement.physical, placement.text)).or_insert_with(examine).clone()
+    }
+
+    fn loaded(&mut self, loaded: &Loaded, linux: &Linux, memory: &dyn Memory) -> Option<Table> {
+        let Loaded { name, range, module } = loaded;
+        if module.is_none() {
+            let program = (range.start, range.end - range.start, name.as_bytes());
+            return Some(Table::new([program].into_iter()));
+        }
+        self.modules.get(loaded).cloned().or_else(|| {
+            let kernel = linux.own_space(memory)?;
+            let (symbols, strings) = linux.modules.as_ref()?.symbols(&kernel, loaded)?;
+            if self.modules.values().map(Table::size).sum::<u64>() > MODULES_BUDGET {
+                self.modules.clear();
+            }
+            let table = Table::of_module(&symbols, &strings, range)?;
+            Some(self.modules.entry(loaded.clone()).or_insert(table).clone())
+        })
     }
 }
 
@@ -153,15 +230,14 @@ pub struct Module {
     pub image: Arc<Image>,
     pub identity: Identity,
     pub path: Option<String>,
-    /// Any chain that RBP seems to lead to in this code is there by chance, or has gaps.
-    pub lacks_frame_pointers: bool,
     table: Option<Table>,
 }
 
 impl Module {
-    /// The function at a linked address.
+    /// The function at a linked address. The vDSO's inner ones have no symbols, and go by its name.
     pub fn function(&self, address: u64) -> Option<String> {
-        self.table.as_ref()?.name(address)
+        let name = self.table.as_ref().and_then(|table| table.name(address));
+        name.or_else(|| self.path.clone().filter(|path| path == VDSO_NAME))
     }
 
     /// The path, or what stands in for it. perf's tools match this to a file by the build id.

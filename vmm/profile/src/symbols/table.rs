@@ -6,19 +6,18 @@
 use std::sync::Arc;
 
 use object::elf::{
-    FileHeader32, FileHeader64, SHT_DYNSYM, SHT_SYMTAB, STT_FUNC, STT_GNU_IFUNC, STT_NOTYPE,
+    FileHeader32, FileHeader64, SHT_DYNSYM, SHT_SYMTAB, STT_FUNC, STT_GNU_IFUNC, STT_NOTYPE, Sym64,
 };
 use object::read::elf::{FileHeader, SectionHeader, Sym};
 use object::{LittleEndian as LE, ReadRef};
 
 use super::SymbolsError;
 use super::demangle::{LONGEST_NAME, demangle};
-use crate::elf::Header;
+use crate::elf::{Header, MOST_SECTIONS};
 use crate::guest::kallsyms::Symbol;
 use crate::guest::kernel::LINKED_TEXT;
 
 const LARGEST_TABLE: usize = 256 << 20;
-const MOST_SECTIONS: u16 = 4096;
 
 /// A function's code, and the place of its name.
 struct Entry {
@@ -90,6 +89,22 @@ impl Table {
         });
         let is_complete = symbols.sh_type(LE) == SHT_SYMTAB;
         Some(Self { is_complete, text: layout.code[0].start, ..Self::new(functions) })
+    }
+
+    /// The functions in a kernel module's `code`, from its symbols as the kernel has relocated them.
+    pub fn of_module(symbols: &[u8], strings: &[u8], code: &std::ops::Range<u64>) -> Option<Self> {
+        let count = symbols.len() / size_of::<Sym64<LE>>();
+        let (symbols, _) = object::pod::slice_from_bytes::<Sym64<LE>>(symbols, count).ok()?;
+        let functions =
+            symbols.iter().filter(|it| it.st_size(LE) != 0 && code.contains(&it.st_value(LE)));
+        let named =
+            functions.map(|it| (it.st_value(LE), it.st_size(LE), name_at(strings, it.st_name(LE))));
+        Some(Self::new(named))
+    }
+
+    /// What to add to a profile's address to get the file's.
+    pub fn shift(&self) -> u64 {
+        self.shift
     }
 
     /// The same table, for addresses that count from [`LINKED_TEXT`].

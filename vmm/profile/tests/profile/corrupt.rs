@@ -7,10 +7,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use perfvisor_profile::{Memory, Paging, Profiler, Registers, Settings};
+use perfvisor_profile::{
+    Memory, Paging, PerfContents, Profiler, Registers, SampleLabels, Settings,
+};
 use vpmu::{Branch, BranchKind, Ring};
 
-use crate::guest::{Guest, PAGE, Program, RAM_SIZE, USER_CODE, registers, stack_at};
+use crate::guest::{Guest, PAGE, Program, RAM_SIZE, USER_CODE, pointers, registers, stack_at};
 
 /// More reads of RAM than any one sample may make.
 const MOST_READS: u64 = 25_000;
@@ -68,7 +70,8 @@ fn random_tables_stacks_and_headers_cost_a_bounded_number_of_reads() {
         let profiler = Profiler::start(Arc::new(Counted(guest)), Arc::default(), settings, || ());
         let profiler = profiler.unwrap();
         let stacks = profiler.record_stacks();
-        let branches = profiler.record_branches(tempfile::tempfile().unwrap());
+        let branches =
+            profiler.record_for_perf(PerfContents::Branches, tempfile::tempfile().unwrap());
         let mut sampler = profiler.sampler(0);
         for _ in 0..100 {
             let (rip, rsp) = (extreme(&mut random), extreme(&mut random));
@@ -76,8 +79,7 @@ fn random_tables_stacks_and_headers_cost_a_bounded_number_of_reads() {
             let rip = if seed == 0 || rip >> 63 == 0 { rip } else { rip | 0x4000_0000 };
             let ring = Ring::from_cpl(random.u8(..2));
             let registers = Registers {
-                rsp,
-                rbp: rsp.wrapping_add(random.u64(..4) * 8),
+                gpr: pointers(rsp, rsp.wrapping_add(random.u64(..4) * 8)),
                 paging: [Paging::FourLevel, Paging::Off, Paging::Legacy]
                     [random.usize(..12).saturating_sub(9)],
                 is_64_bit: random.u8(..8) != 0,
@@ -95,7 +97,7 @@ fn random_tables_stacks_and_headers_cost_a_bounded_number_of_reads() {
         }
         let (stacks, branches) = (stacks.finish(), branches.finish().unwrap());
         assert_eq!((stacks.samples(), branches.samples()), (100, 100));
-        stacks.write_pprof(&mut io::sink()).unwrap();
+        stacks.write_pprof(SampleLabels::All, &mut io::sink()).unwrap();
         stacks.write_flame_graph(&mut io::sink()).unwrap();
         branches.write(&mut io::sink()).unwrap();
     }
@@ -111,13 +113,13 @@ fn a_stack_that_loops_or_never_ends_is_cut_off() {
     let stack = guest.store(&[0]);
     guest.map(root, STACK, stack, USER_CODE);
     let profiler = guest.profiler(&[]);
-    for (step, frames) in [(0, 2), (16, 127)] {
+    for (step, frames) in [(0, 2), (16, 256)] {
         for frame in (0..PAGE).step_by(16) {
             let link = [STACK + frame + step, CODE + 16].map(u64::to_le_bytes);
             guest.write(stack + frame, link.as_flattened());
         }
         let found =
-            stack_at(&profiler, Registers { rsp: STACK, rbp: STACK, ..registers(root, CODE) });
+            stack_at(&profiler, Registers { gpr: pointers(STACK, STACK), ..registers(root, CODE) });
         assert_eq!(found.matches(';').count(), frames, "{found}");
     }
 }

@@ -6,6 +6,7 @@ use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use executor::bits::gpr::{RBP, RSP};
 use object::{Object, ObjectSymbol};
 use perfvisor_profile::{Memory, Paging, Profiler, Registers, Settings, StackRecording, Symbols};
 use vpmu::Ring;
@@ -82,7 +83,14 @@ impl Guest {
 
 pub fn registers(cr3: u64, rip: u64) -> Registers {
     let ring = if rip >> 63 == 0 { Ring::User } else { Ring::Kernel };
-    Registers { rip, rsp: 0, rbp: 0, cr3, paging: Paging::FourLevel, ring, is_64_bit: true }
+    Registers { rip, gpr: [0; 16], tss: 0, cr3, paging: Paging::FourLevel, ring, is_64_bit: true }
+}
+
+/// The general registers with these two set.
+pub fn pointers(rsp: u64, rbp: u64) -> [u64; 16] {
+    let mut gpr = [0; 16];
+    (gpr[RSP], gpr[RBP]) = (rsp, rbp);
+    gpr
 }
 
 pub fn fold(recording: StackRecording) -> String {
@@ -109,7 +117,11 @@ impl Program {
     pub fn build(name: &str, gap: u64, flags: &[&str]) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let (source, path) = (folder.path().join("code.s"), folder.path().join(name));
-        let function = |name| format!(".type {name},@function\n{name}: nop\nret\n.size {name},2\n");
+        let function = |name| {
+            format!(
+                ".type {name},@function\n{name}: .cfi_startproc\nnop\nret\n.cfi_endproc\n.size {name},2\n"
+            )
+        };
         let (near, far) = (function("near"), function("far"));
         std::fs::write(&source, format!("{near}.fill {gap}\n{far}.ascii \"{name}\"\n")).unwrap();
         let mut compiler = Command::new("cc");

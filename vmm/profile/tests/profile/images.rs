@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use perfvisor_profile::PerfContents;
+
 use crate::guest::{Guest, PAGE, PRESENT, Program, USER_CODE, registers, stack_at};
 
 const BASE: u64 = 0x5555_5555_0000;
@@ -86,7 +88,7 @@ fn page_tables_that_pass_to_another_program_are_another_process() {
     let programs = ["first", "second"].map(|name| Program::build(name, 0, &["-pie"]));
     let (profiler, root) =
         (guest.profiler(&[&programs[0].path, &programs[1].path]), guest.new_space());
-    let recording = profiler.record_branches(tempfile::tempfile().unwrap());
+    let recording = profiler.record_for_perf(PerfContents::Branches, tempfile::tempfile().unwrap());
     for (program, base) in programs.iter().zip([BASE, BASE + (1 << 30)]) {
         let (near, file) = (program.address("near"), guest.store(&program.bytes));
         [0, near].iter().for_each(|at| guest.map(root, base + at, file + at, USER_CODE));

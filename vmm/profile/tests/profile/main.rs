@@ -3,3 +3,4 @@
 mod corrupt;
 mod guest;
 mod images;
+mod unwinding;

@@ -1,0 +1,8 @@
+//! The profiler's readers of `.eh_frame` and DWARF.
+
+#![no_main]
+
+use perfvisor_fuzz::target;
+use profile::fuzz::{call_frames, dwarf, elf_seeds};
+
+target!(elf_seeds(), |input| call_frames(input) + dwarf(input));
