@@ -54,7 +54,7 @@ fn programs_and_the_kernel_are_named_with_nothing_in_the_guest() {
         .args(["--profile-hz", "2500", "--symbols", "debug", "--label", &format!("note={AWKWARD}")])
         .shell(&format!(
             "set -e; ./server 10000; ./forker 1000 fork; ./left 500 & ./right 500; wait
-             ./awkward 300; ./hidden 300; mv unknown /tmp; /tmp/unknown 300
+             ./awkward 300; ./hidden 300; mv unknown /dev/shm; /dev/shm/unknown 300
              {KERNEL_WORK}; cat /proc/kallsyms > kallsyms"
         ))
         .run()

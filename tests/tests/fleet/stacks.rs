@@ -143,7 +143,7 @@ fn stacks_are_whole(series: Series, extra: &str) {
     assert!(folded.under("kinds", &deep) > 0.0, "{folded}");
     let is_deep = |stack: &str| stack.starts_with("hidden;") && stack.split(';').count() > 155;
     assert!(folded.seconds(is_deep) > 0.5 * folded.under("hidden", ""), "{folded}");
-    assert!(folded.seconds(|it| has(it, "kinds main generated 0x burn")) > 0.0, "{folded}");
+    assert!(folded.under("kinds", ";main;generated;made at run time;burn") > 0.0, "{folded}");
 
     let report = "script -i p.stacks.data --kallsyms kallsyms --comm kinds -F pid,ip,sym";
     let report = run(&scratch, "perf", report);

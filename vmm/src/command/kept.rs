@@ -86,6 +86,11 @@ impl Kept {
         Ok(path)
     }
 
+    /// The part for `place`, if there is one.
+    pub fn open(&self, place: Place) -> Option<File> {
+        File::open(self.path.join(place.name())).ok()
+    }
+
     /// The folder with the guest's `/tmp/perf-PID.map` files, if it has left any.
     pub fn jit_maps(&self) -> Option<PathBuf> {
         let tmp = self.path.join(Place::Tmp.name());

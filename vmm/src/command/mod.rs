@@ -32,7 +32,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 pub use self::record::RecordOptions;
 
 use self::console::Transcript;
-use self::kept::Kept;
+use self::kept::{Kept, Place};
 use self::names::Names;
 use self::notices::Notices;
 use self::ports::PortOptions;
@@ -168,6 +168,9 @@ pub fn run(
     let notices = Notices::default();
     files.on_event(notices.listener(instance.machine.stopper()));
     if let Some(symbols) = instance.symbols() {
+        // The guest's /tmp is either kept aside, or the host's own.
+        let tmp = kept.open(Place::Tmp).or_else(|| std::fs::File::open("/tmp").ok());
+        tmp.into_iter().for_each(|tmp| symbols.set_perf_map_folder(tmp.into()));
         files.on_open(move |file| symbols.note_opened(file));
     }
     add_virtio(&mut instance.machine, files)?;
