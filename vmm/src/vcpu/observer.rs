@@ -10,6 +10,7 @@ use anyhow::Result;
 use engine::{Cpu, Exit};
 use executor::vcpu_time;
 use handover::{Runner, Stats};
+use vpmu::Ring;
 
 use super::VcpuPlatform;
 use super::alarm::{Alarm, CpuShare, PROMPT};
@@ -94,10 +95,29 @@ enum Phase {
     Tapping(u64),
 }
 
+/// Where a run of branches is to begin.
+struct Run {
+    rip: u64,
+    cr3: u64,
+    length: usize,
+}
+
+impl Run {
+    /// A busy host often preempts the thread as it takes a sample, and the guest's timer is then due. Such
+    /// a run is taken again once the program is back, or else most would be of the timer's handler.
+    fn was_interrupted(&self, cpu: &Cpu) -> bool {
+        let first = cpu.engine.tap.branches().first();
+        first.is_some_and(|it| {
+            (it.from, it.from_ring, it.to_ring) == (self.rip, Ring::User, Ring::Kernel)
+        })
+    }
+}
+
 /// One vCPU's observers.
 pub struct Observers {
     slots: Vec<Slot>,
     phase: Phase,
+    run: Option<Run>,
     /// When the alarm rang for the skid that is about to begin.
     rang: Option<Instant>,
     /// Since when run time has been counted.
@@ -126,7 +146,7 @@ impl Observers {
             wants_branches: false,
         };
         let (slots, share) = (observers.map(slot).collect(), CpuShare::default());
-        Self { slots, phase: Phase::Waiting, rang: None, started: None, share }
+        Self { slots, phase: Phase::Waiting, run: None, rang: None, started: None, share }
     }
 
     /// As [`Runner::run`], but it also returns when an observer has been served.
@@ -150,7 +170,25 @@ impl Observers {
                 step(left, executor, cpu, platform, stats, |_| true)
             }
             Phase::Tapping(left) => {
-                step(left, executor, cpu, platform, stats, |cpu| cpu.engine.tap.is_open())
+                let is_open = |cpu: &Cpu| cpu.engine.tap.is_open();
+                let mut exit = step(left, executor, cpu, platform, stats, is_open);
+                if let Some(run) = self.run.take().filter(|run| run.was_interrupted(cpu)) {
+                    let mut pieces = 0..SKID_AFTER_GAP / LONGEST_SKID;
+                    while exit == Exit::Budget
+                        && cpu.state.ring() == Ring::Kernel
+                        && pieces.next().is_some()
+                    {
+                        exit =
+                            step(&mut { LONGEST_SKID }, executor, cpu, platform, stats, |_| true);
+                    }
+                    if exit == Exit::Budget
+                        && (cpu.state.ring(), cpu.state.cr3) == (Ring::User, run.cr3)
+                    {
+                        cpu.engine.tap.open(run.length);
+                        exit = step(left, executor, cpu, platform, stats, is_open);
+                    }
+                }
+                exit
             }
         };
         self.stop_timing(platform);
@@ -229,6 +267,7 @@ impl Observers {
             longest = longest.max(branches);
         }
         cpu.engine.tap.open(longest);
+        self.run = Some(Run { rip: cpu.state.linear_rip(), cr3: cpu.state.cr3, length: longest });
         self.phase = if longest == 0 { Phase::Waiting } else { Phase::Tapping(LONGEST_RUN) };
     }
 
