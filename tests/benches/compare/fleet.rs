@@ -8,6 +8,7 @@ use perfvisor_tests::builtin::{Measured, Stats};
 use perfvisor_tests::fleet::{Answer, Folded, connect, send_get};
 use perfvisor_tests::{Kernel, Missing, Scratch, Series, Vm, kvm, tool};
 
+use crate::bare_exit::{self, MOST_EXITS};
 use crate::footprint::own_memory;
 use crate::interrupted::{ROUNDS, Side, cost};
 use crate::paired::{Bench, Spread};
@@ -25,10 +26,12 @@ pub fn overhead(bench: &mut Bench) -> Result<(), Missing> {
     let branches = format!("{stacks} --profile {}", scratch.join("p.data").display());
     // A late sample weighs more, so this counts the intervals that the samples stand for.
     let samples = |_: &Measured| Folded::read(&folded).seconds(|_| true) * f64::from(HZ);
+    println!("\nfleet: the host's own cost at {HZ} Hz");
+    let bare_exit = bare_exit::report(bench, HZ);
     for (what, ours) in [("stacks", &stacks), ("stacks and branches", &branches)] {
         println!("\nfleet: {what} at {HZ} Hz under KVM, against no profile");
         let found = cost(bench, &Side::new(ours, 0), (HZ, ROUNDS), samples);
-        bench.expect("ratio", found.ratio, ..=1.01);
+        bench.expect("a sample, in bare exits", found.microseconds / bare_exit, ..=MOST_EXITS);
         bench.expect("share of the time sampled", found.delivered, 0.9..);
     }
     Ok(())

@@ -46,7 +46,8 @@ impl Side {
 }
 
 pub struct Cost {
-    pub ratio: f64,
+    /// Of one sample.
+    pub microseconds: f64,
     /// The samples taken, over those that the rate calls for.
     pub delivered: f64,
 }
@@ -75,8 +76,8 @@ pub fn cost(
             (1.0 + added / peer_seconds, 1e6 * added / (seconds * rate))
         })
         .unzip();
-    let ratio = Spread::of(ratios);
+    let (ratio, each) = (Spread::of(ratios), Spread::of(microseconds));
     println!("  {:<32} {ratio}", "ratio of CPU times");
-    println!("  {:<32} {} µs", "one sample", Spread::of(microseconds));
-    Cost { ratio: ratio.median, delivered: rate / f64::from(hz) }
+    println!("  {:<32} {each} µs", "one sample");
+    Cost { microseconds: each.median, delivered: rate / f64::from(hz) }
 }

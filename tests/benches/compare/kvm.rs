@@ -3,7 +3,7 @@
 use perfvisor_tests::builtin::{Measured, Overlap};
 use perfvisor_tests::{Missing, kvm};
 
-use crate::bare_exit;
+use crate::bare_exit::{self, MOST_EXITS};
 use crate::interrupted::{ROUNDS, Side, cost};
 use crate::paired::{Bench, Spread, side_by_side};
 
@@ -23,12 +23,11 @@ pub fn overhead(bench: &mut Bench) -> Result<(), Missing> {
     }));
     println!("  {:<32} {ratio}", "ratio of CPU times");
     bench.expect("ratio", ratio.median, ..1.01);
-    for (hz, limit, goal) in [(99, 1.02, 1.01), (1000, 1.10, 1.05)] {
+    for hz in [99, 1000] {
         println!("\nkvm: 32-deep sampling at {hz} Hz, against --vpmu off");
         let found = cost(bench, &Side::new("--vpmu lbr", hz), (hz, ROUNDS), samples);
-        bare_exit::report(bench, hz);
-        bench.expect("ratio, first target", found.ratio, ..=limit);
-        bench.expect("ratio, second target", found.ratio, ..=goal);
+        let exits = found.microseconds / bare_exit::report(bench, hz);
+        bench.expect("a sample, in bare exits", exits, ..=MOST_EXITS);
         bench.expect("share of samples delivered", found.delivered, 0.9..);
     }
     Ok(())
