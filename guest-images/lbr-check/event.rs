@@ -1,4 +1,4 @@
-//! One perf event that samples the calling task's user branches.
+//! perf events that sample a task's user branches, or count what it does in ring 3.
 
 use core::slice;
 
@@ -7,23 +7,14 @@ use crate::sys::{self, syscall};
 const PAGE: u64 = 4096;
 /// Room for every sample of a run, so that the ring never wraps.
 const DATA_PAGES: u64 = 128;
-/// A prime number of cycles, and far from any fraction of a turn, so that samples fall all over it.
-const PERIOD: u64 = 8_713;
+const DATA_HEAD: usize = 1024 / 8;
+const EXCLUDE_KERNEL_AND_HYPERVISOR: u64 = 0b11 << 5;
 
 /// What the LBRs record.
 #[derive(Clone, Copy)]
 pub enum Mode {
     Branches,
     CallStack,
-}
-
-impl Mode {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Branches => "branches",
-            Self::CallStack => "call-stack",
-        }
-    }
 }
 
 /// `struct perf_branch_entry`: source, target and flags.
@@ -44,48 +35,93 @@ struct Attributes {
     branch_sample_type: u64,
 }
 
+impl Attributes {
+    /// Opens the event on the task with this id, or on this one for 0.
+    fn open(self, task: u64) -> Result<u64, i32> {
+        const NONE: u64 = u64::MAX;
+        let size = size_of::<Self>() as u32;
+        let attributes = Self { size, flags: EXCLUDE_KERNEL_AND_HYPERVISOR, ..self };
+        // SAFETY: the call reads `size` bytes of the attributes.
+        unsafe { syscall(sys::PERF_EVENT_OPEN, &[&raw const attributes as u64, task, NONE, NONE]) }
+    }
+}
+
+/// An event of this task's that only counts.
+pub struct Counter(i32);
+
+impl Counter {
+    pub const INSTRUCTIONS: u64 = 1;
+    pub const BRANCHES: u64 = 4;
+
+    pub fn open(config: u64) -> Self {
+        Self(Attributes { config, ..Attributes::default() }.open(0).expect("perf_event_open") as i32)
+    }
+
+    pub fn read(&self) -> u64 {
+        let mut count = [0; 8];
+        sys::read(self.0, &mut count);
+        u64::from_le_bytes(count)
+    }
+}
+
+impl Drop for Counter {
+    fn drop(&mut self) {
+        sys::close(self.0 as u64);
+    }
+}
+
+/// A sampling event, and its samples from the time that it was mapped.
 pub struct Event {
     file: u64,
     ring: *const u64,
 }
 
 impl Event {
-    /// Starts sampling, or gives the errno with which the kernel refused.
-    pub fn open(mode: Mode) -> Result<Self, i32> {
+    /// Starts sampling this task, or gives the errno with which the kernel refused.
+    pub fn open(mode: Mode, period: u64) -> Result<Self, i32> {
+        Self::watch(0, mode, period).map(Self::map)
+    }
+
+    /// Starts sampling a task, and keeps nothing until the result is mapped.
+    pub fn watch(task: u64, mode: Mode, period: u64) -> Result<u64, i32> {
         const SAMPLE_BRANCH_STACK: u64 = 1 << 11;
-        const EXCLUDE_KERNEL_AND_HYPERVISOR: u64 = 0b11 << 5;
         const BRANCH_USER: u64 = 1 << 0;
         const BRANCH_ANY: u64 = 1 << 3;
         const BRANCH_CALL_STACK: u64 = 1 << 11;
-        const NONE: u64 = u64::MAX;
-        const READ_WRITE: u64 = 3;
-        const SHARED: u64 = 1;
-
         let attributes = Attributes {
-            size: size_of::<Attributes>() as u32,
-            sample_period: PERIOD,
+            sample_period: period,
             sample_type: SAMPLE_BRANCH_STACK,
-            flags: EXCLUDE_KERNEL_AND_HYPERVISOR,
             branch_sample_type: match mode {
                 Mode::Branches => BRANCH_USER | BRANCH_ANY,
                 Mode::CallStack => BRANCH_USER | BRANCH_CALL_STACK,
             },
             ..Attributes::default()
         };
-        // SAFETY: the call reads `size` bytes of the attributes.
-        let file = unsafe {
-            syscall(sys::PERF_EVENT_OPEN, &[&raw const attributes as u64, 0, NONE, NONE])
-        }?;
+        attributes.open(task)
+    }
+
+    pub fn map(file: u64) -> Self {
+        const READ_WRITE: u64 = 3;
+        const SHARED: u64 = 1;
         // SAFETY: the kernel picks unused addresses for the mapping.
         let ring =
             unsafe { syscall(sys::MMAP, &[0, (1 + DATA_PAGES) * PAGE, READ_WRITE, SHARED, file]) };
-        Ok(Self { file, ring: ring.expect("mmap") as *const u64 })
+        Self { file, ring: ring.expect("mmap") as *const u64 }
+    }
+
+    pub fn close(self) {
+        sys::close(self.file);
+    }
+
+    /// The bytes of samples so far.
+    pub fn size(&self) -> u64 {
+        // SAFETY: the word lies in the mapping's first page.
+        unsafe { self.ring.add(DATA_HEAD).read_volatile() }
     }
 
     /// Stops sampling, and visits each sample's branch stack, newest record first.
     pub fn for_each_stack(&self, mut visit: impl FnMut(&[Record])) {
         const DISABLE: u64 = 0x2401;
-        const DATA_HEAD: usize = 1024 / 8;
         const RECORD_SAMPLE: u32 = 9;
 
         // SAFETY: the call touches no memory.
@@ -103,5 +139,12 @@ impl Event {
             }
             rest = later;
         }
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: nothing else points into the mapping.
+        let _ = unsafe { syscall(sys::MUNMAP, &[self.ring as u64, (1 + DATA_PAGES) * PAGE]) };
     }
 }

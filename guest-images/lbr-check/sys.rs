@@ -1,6 +1,7 @@
 //! The system calls, the entry point, and what `core` expects from a C library.
 
 use core::arch::{asm, global_asm};
+use core::ffi::CStr;
 use core::fmt::{self, Write};
 
 const READ: u64 = 0;
@@ -8,12 +9,17 @@ const WRITE: u64 = 1;
 const OPEN: u64 = 2;
 const CLOSE: u64 = 3;
 pub const MMAP: u64 = 9;
+pub const MUNMAP: u64 = 11;
 pub const IOCTL: u64 = 16;
+const ACCESS: u64 = 21;
 const PIPE: u64 = 22;
+const NANOSLEEP: u64 = 35;
 const FORK: u64 = 57;
 const EXIT: u64 = 60;
 const WAIT4: u64 = 61;
 const REBOOT: u64 = 169;
+const SCHED_SETAFFINITY: u64 = 203;
+const CLOCK_GETTIME: u64 = 228;
 pub const PERF_EVENT_OPEN: u64 = 298;
 
 global_asm!(
@@ -58,10 +64,47 @@ pub fn write(file: i32, bytes: &[u8]) {
     let _ = unsafe { syscall(WRITE, &[file as u64, bytes.as_ptr() as u64, bytes.len() as u64]) };
 }
 
+pub fn read(file: i32, bytes: &mut [u8]) {
+    // SAFETY: the call fills the slice.
+    let _ = unsafe { syscall(READ, &[file as u64, bytes.as_mut_ptr() as u64, bytes.len() as u64]) };
+}
+
 pub fn read_byte(file: i32) {
-    let mut byte = 0u8;
-    // SAFETY: the call fills one byte.
-    let _ = unsafe { syscall(READ, &[file as u64, &raw mut byte as u64, 1]) };
+    read(file, &mut [0]);
+}
+
+pub fn close(file: u64) {
+    // SAFETY: the call touches no memory.
+    let _ = unsafe { syscall(CLOSE, &[file]) };
+}
+
+pub fn exists(path: &CStr) -> bool {
+    // SAFETY: the call reads the string.
+    unsafe { syscall(ACCESS, &[path.as_ptr() as u64]) }.is_ok()
+}
+
+/// Keeps this task on one CPU, if there is such a CPU.
+pub fn run_on(cpu: u32) {
+    let set = 1u64 << cpu;
+    // SAFETY: the call reads the set.
+    let _ = unsafe { syscall(SCHED_SETAFFINITY, &[0, 8, &raw const set as u64]) };
+}
+
+/// In nanoseconds.
+pub fn now() -> u64 {
+    const MONOTONIC: u64 = 1;
+    let mut time = [0u64; 2];
+    // SAFETY: the call fills the two words.
+    unsafe { syscall(CLOCK_GETTIME, &[MONOTONIC, time.as_mut_ptr() as u64]) }
+        .expect("clock_gettime");
+    time[0] * 1_000_000_000 + time[1]
+}
+
+/// Sleeps for a hundredth of a second.
+pub fn nap() {
+    let time = [0u64, 10_000_000];
+    // SAFETY: the call reads the two words.
+    let _ = unsafe { syscall(NANOSLEEP, &[time.as_ptr() as u64]) };
 }
 
 pub fn fork() -> u64 {
@@ -103,8 +146,7 @@ pub fn log(text: fmt::Arguments<'_>) {
     // SAFETY: the call reads the string.
     if let Ok(file) = unsafe { syscall(OPEN, &[c"/kmsg".as_ptr() as u64, O_WRONLY]) } {
         write(file as i32, &line.bytes[..line.len]);
-        // SAFETY: the call touches no memory.
-        let _ = unsafe { syscall(CLOSE, &[file]) };
+        close(file);
     }
 }
 

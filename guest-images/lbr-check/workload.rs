@@ -3,13 +3,16 @@
 
 use crate::event::Record;
 
+/// No file: a task's reads and writes fail at once.
+pub const NOBODY: i32 = -1;
+
 /// A source and a target.
 type Edge = [u64; 2];
 
 /// One copy, as the assembly below lays it out.
 #[repr(C)]
 pub struct Task {
-    entry: extern "C" fn(input: i32, output: i32, turns: u64),
+    entry: extern "C" fn(input: i32, output: i32, turns: u64, rounds: u64),
     /// The branches of the inner loop, each followed by the one before it in time.
     round: [Edge; 3],
     /// The calls that lead to the loop, innermost first.
@@ -23,7 +26,8 @@ core::arch::global_asm!(
     "TASKS:",
     ".popsection",
     ".rept 2",
-    "2:  call 3f",
+    "2:  movq xmm0, rcx", // SYSCALL changes RCX.
+    "23: call 3f",
     "    ret",
     "3:  call 4f",
     "    ret",
@@ -37,7 +41,7 @@ core::arch::global_asm!(
     "6:  mov edi, r8d",
     "    xor eax, eax", // read
     "    syscall",
-    "    mov ecx, 10000",
+    "    movq rcx, xmm0",
     "7:  call 22f",
     "8:  dec ecx",
     "9:  jnz 7b",
@@ -51,7 +55,7 @@ core::arch::global_asm!(
     ".pushsection .rodata.tasks, \"a\"",
     ".quad 2b",
     ".quad 9b, 7b, 22b, 8b, 7b, 22b",
-    ".quad 4b, 5b, 3b, 4b, 2b, 3b",
+    ".quad 4b, 5b, 3b, 4b, 23b, 3b",
     ".popsection",
     ".endr",
 );
@@ -64,7 +68,12 @@ unsafe extern "C" {
 impl Task {
     /// Waits for a byte on `input`, loops, and passes the byte to `output`, `turns` times.
     pub fn run(&self, input: i32, output: i32, turns: u64) {
-        (self.entry)(input, output, turns);
+        (self.entry)(input, output, turns, 10_000);
+    }
+
+    /// Only loops, `rounds` times.
+    pub fn spin(&self, rounds: u64) {
+        (self.entry)(NOBODY, NOBODY, 1, rounds);
     }
 
     /// Whether the stack is an unbroken run of this task's loop.

@@ -12,7 +12,7 @@ pub static VPROF: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/vprof"));
 /// The name and text of each source file of the devices' Linux driver, its generated header aside.
 pub static DRIVER_SOURCES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/driver.rs"));
 
-/// The only process of a kernel under `check-kernel`: a freestanding Linux executable.
+/// The only process of a kernel under `check-kernel` and `doctor --test`: a freestanding Linux executable.
 pub static LBR_CHECK: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/lbr-check"));
 
 // `build.rs` compiles the guests. These never-enabled modules only lead `cargo fmt` to their source.

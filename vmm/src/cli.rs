@@ -63,8 +63,8 @@ pub enum Tool {
     Ctl(crate::ctl::Options),
     /// List the faults that --vpmu lbr,fault=NAME can stage
     Faults,
-    /// Say what this host's KVM can do, and what `--accel auto` will pick
-    Doctor,
+    /// Say what this host's KVM can do, and what `--accel auto` will pick; or test each accelerator
+    Doctor(crate::self_test::Options),
     /// Cache a Debian cloud kernel for `-- COMMAND`, and print its path; needs no root
     FetchKernel {
         /// The series to fetch [default: 6.12, or else the Debian release's own]

@@ -8,6 +8,7 @@ use engine::{Exception, Translation};
 use kvm::{HostKvm, Outcome};
 use process::HostProcess;
 
+use crate::accel::trial;
 use crate::ending::Ending;
 
 pub fn run() -> Result<Ending> {
@@ -55,7 +56,10 @@ fn report(out: &mut impl Write) -> io::Result<()> {
     };
     describe(out, &host)?;
     match host.weakness() {
-        None => writeln!(out, "\n--accel auto picks kvm."),
+        None => match trial::vouch_for(&host) {
+            Ok(()) => writeln!(out, "\n--accel auto picks kvm."),
+            Err(reason) => writeln!(out, "\n--accel auto picks {otherwise}: {reason:#}."),
+        },
         Some(weakness) => writeln!(
             out,
             "\n--accel auto picks {otherwise}: {weakness}.\n\

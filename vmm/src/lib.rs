@@ -23,11 +23,13 @@ mod gdb;
 mod host;
 mod instance;
 mod layout;
+mod lbr_check;
 mod lbr_report;
 mod machine;
 mod manual;
 mod peripherals;
 mod profilers;
+mod self_test;
 mod spec;
 mod standalone;
 mod stats;
@@ -76,7 +78,8 @@ fn run(cli: Cli) -> Result<Ending> {
         Some(Tool::Cpuid(tool)) => tool.run(),
         Some(Tool::Ctl(options)) => options.run(),
         Some(Tool::Faults) => cpuid_tool::list_faults(),
-        Some(Tool::Doctor) => doctor::run(),
+        Some(Tool::Doctor(options)) if options.test => self_test::run(&options),
+        Some(Tool::Doctor(_)) => doctor::run(),
         Some(Tool::FetchKernel { series }) => command::fetch::run(series.as_deref()),
         Some(Tool::GuestTools { folder }) => profilers::guest_tools::run(&folder),
         Some(Tool::Completions { shell }) => manual::completions(shell),

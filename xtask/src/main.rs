@@ -47,6 +47,8 @@ enum Task {
     BrokenKernel,
     /// Set up, then move a Linux guest between a hardware KVM and the engine, in the rig if need be
     KvmSnapshots,
+    /// Set up, then run doctor --test on a hardware KVM, in the rig if need be
+    KvmSelfTest,
     /// Set up, then run stress-ng for ten minutes in each executor and mode, and a 4 GB working set
     Stress,
     /// Set up, then hold each way of sampling against the clock of a program that misses the cache
@@ -124,6 +126,7 @@ fn perform(task: Task) -> Result<()> {
             run_ignored(cargo, "check_kernel", "built_kernel")
         }
         Task::KvmSnapshots => run_ignored(prepare(Profile::Dev)?, "snapshot", ""),
+        Task::KvmSelfTest => run_ignored(prepare(Profile::Dev)?, "self_test", ""),
         Task::Stress => ["translator", "process"]
             .into_iter()
             .try_for_each(|file| run_ignored(prepare(Profile::Release)?, file, "")),

@@ -8,7 +8,7 @@ use kvm::{HostKvm, Vm};
 use process::{HostProcess, Zygote};
 use vm_memory::GuestAddress;
 
-use super::Accelerator;
+use super::{Accelerator, trial};
 use crate::boot::Guest;
 use crate::layout;
 use crate::spec::{Accel, MachineSpec};
@@ -83,6 +83,7 @@ fn best(
     let kvm =
         unstageable.map_or_else(HostKvm::open, |reason| Err(anyhow!(reason))).and_then(|host| {
             host.weakness().map_or_else(|| suits(&host), |weakness| Err(anyhow!(weakness)))?;
+            trial::vouch_for(&host)?;
             with_kvm(spec, host, private_ram(spec)?)
         });
     let no_kvm = match kvm {

@@ -2,6 +2,7 @@
 
 mod choice;
 mod immunities;
+pub mod trial;
 
 use std::sync::{Arc, Mutex};
 

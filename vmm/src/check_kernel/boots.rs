@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, bail};
-use initramfs::Initramfs;
 use tempfile::TempDir;
 
 use super::Options;
 use super::observation::Observation;
 use super::rows::Row;
 use crate::host::signals::Signals;
+use crate::lbr_check;
 
 pub const INITRAMFS: &str = "probe.cpio";
 /// An oops ends the run, and the cipher self-tests would only take time.
@@ -62,7 +62,7 @@ impl<'a> Booter<'a> {
             .context("cannot make a temporary folder; set TMPDIR")?;
         let logs = options.logs.as_deref().unwrap_or(scratch.path()).to_owned();
         fs::create_dir_all(&logs)
-            .and_then(|()| fs::write(logs.join(INITRAMFS), initramfs()?))
+            .and_then(|()| fs::write(logs.join(INITRAMFS), lbr_check::initramfs(false)?))
             .with_context(|| format!("cannot write to {}", logs.display()))?;
         Ok(Self { options, scratch, logs, jobs, signals, done: 0, total })
     }
@@ -207,13 +207,4 @@ pub fn arguments(row: &Row, kernel: &Path, folder: &Path) -> Vec<OsString> {
     let file = |flag: &str, path: &Path| OsString::from_iter([flag.as_ref(), path.as_os_str()]);
     let files = [file("--kernel=", kernel), file("--initrd=", &folder.join(INITRAMFS))];
     words.map(OsString::from).into_iter().chain(files).collect()
-}
-
-/// lbr-check as init, and the device through which it writes to the kernel's log.
-fn initramfs() -> io::Result<Vec<u8>> {
-    const KMSG: (u32, u32) = (1, 11);
-    let mut archive = Initramfs::new(Vec::new());
-    archive.file("/init", guest_images::LBR_CHECK)?;
-    archive.device("/kmsg", KMSG)?;
-    archive.finish()
 }

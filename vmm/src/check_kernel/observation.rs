@@ -1,19 +1,14 @@
 //! What a kernel did in one boot: by its log, by lbr-check's report, and by the PMU's own counts.
 
-use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::ending::TIMEOUT;
+use crate::lbr_check::{self, Stacks, Tally};
 
-const LBR_CHECK: &str = "lbr-check: ";
 /// lbr-check's two tasks each report on each mode.
 const TASKS: u32 = 2;
-/// Fewer samples than this say nothing.
-const LEAST_SAMPLES: u32 = 10;
-/// The rest falls where lbr-check's loop starts or ends.
-const TRUE_PERCENT: u64 = 90;
 
 /// What the PMU saw, from `--stats-json`.
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
@@ -32,21 +27,6 @@ pub enum End {
     Hung,
     /// A triple fault, a reset before lbr-check's end, or the like.
     Crashed,
-}
-
-/// What came of sampling in one mode.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Stacks {
-    /// The tasks' true branches came back.
-    True,
-    /// `perf_event_open` failed.
-    Refused,
-    Empty,
-    Wrong,
-    NoSamples,
-    /// lbr-check did not get this far.
-    Unknown,
 }
 
 /// All that is known of one boot.
@@ -87,10 +67,8 @@ impl Observation {
         statistics: Statistics,
         duration: Duration,
     ) -> Self {
-        let from = |mark: &'static str| {
-            log.lines().filter_map(move |line| Some(printable(&line[line.find(mark)?..])))
-        };
-        let said = |word: &str| log.contains(&format!("{LBR_CHECK}{word}"));
+        let from = |mark| lbr_check::lines_from(log, mark);
+        let said = |word| lbr_check::reports(log, word).next().is_some();
         let panic = from("Kernel panic").next();
         let end = match status {
             _ if panic.is_some() => End::Panicked,
@@ -98,10 +76,8 @@ impl Observation {
             Some(status) if status == i32::from(TIMEOUT) => End::Hung,
             _ => End::Crashed,
         };
-        let [branches, call_stacks] = ["branches", "call-stack"].map(|mode| Tally::read(log, mode));
-        let warnings = ["WARNING:", "unchecked MSR access", "BUG:"]
-            .into_iter()
-            .flat_map(|mark| from(mark).take(3));
+        let [branches, call_stacks] =
+            ["branches", "call-stack"].map(|mode| Tally::read(log, mode, TASKS));
         Self {
             end,
             reached_init: said("started"),
@@ -111,7 +87,7 @@ impl Observation {
             call_stacks: call_stacks.stacks(),
             deepest: branches.deepest.max(call_stacks.deepest),
             banner: from("Performance Events:").next(),
-            warnings: warnings.collect(),
+            warnings: lbr_check::warnings(log).collect(),
             duration,
             names_arch_lbr: log.contains("Architectural LBR"),
             announces_depth: log.contains("-deep LBR"),
@@ -160,73 +136,4 @@ impl Observation {
         }
         parts.join("; ")
     }
-}
-
-impl fmt::Display for Stacks {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::True => "true",
-            Self::Refused => "refused",
-            Self::Empty => "empty",
-            Self::Wrong => "wrong",
-            Self::NoSamples => "not sampled",
-            Self::Unknown => "unknown",
-        })
-    }
-}
-
-/// The sum of lbr-check's lines for one mode.
-#[derive(Default)]
-struct Tally {
-    tasks: u32,
-    refusals: u32,
-    samples: u64,
-    truthful: u64,
-    empty: u64,
-    deepest: usize,
-}
-
-impl Tally {
-    fn read(log: &str, mode: &str) -> Self {
-        let mut tally = Self::default();
-        let mark = format!("{LBR_CHECK}{mode} ");
-        for (_, fields) in
-            log.lines().filter_map(|line| line.split_once(&mark)).take(TASKS as usize)
-        {
-            let field = |name: &str| {
-                let value =
-                    fields.split_ascii_whitespace().find_map(|field| field.strip_prefix(name));
-                value.and_then(|value| value.parse::<u32>().ok()).unwrap_or(0)
-            };
-            tally.tasks += 1;
-            tally.refusals += u32::from(field("errno=") != 0);
-            tally.samples += u64::from(field("samples="));
-            tally.truthful += u64::from(field("true="));
-            tally.empty += u64::from(field("empty="));
-            tally.deepest = tally.deepest.max(field("deepest=") as usize);
-        }
-        tally
-    }
-
-    fn stacks(&self) -> Stacks {
-        let most = |count: u64| 100 * count >= TRUE_PERCENT * self.samples;
-        match self {
-            _ if self.tasks < TASKS => Stacks::Unknown,
-            _ if self.refusals == TASKS => Stacks::Refused,
-            _ if self.refusals != 0 => Stacks::Wrong,
-            _ if self.samples < LEAST_SAMPLES.into() => Stacks::NoSamples,
-            _ if most(self.truthful) => Stacks::True,
-            _ if most(self.empty) => Stacks::Empty,
-            _ => Stacks::Wrong,
-        }
-    }
-}
-
-/// The start of a line from the guest, without what could steer a terminal or break XML.
-fn printable(line: &str) -> String {
-    line.trim_end()
-        .chars()
-        .take(200)
-        .map(|c| if c == ' ' || c.is_ascii_graphic() { c } else { '?' })
-        .collect()
 }

@@ -3,7 +3,8 @@
 use cpuid::Fault;
 use serde::Serialize;
 
-use super::observation::{End, Observation, Stacks};
+use super::observation::{End, Observation};
+use crate::lbr_check::Stacks;
 
 /// Linux's MAX_LBR_ENTRIES.
 const LINUX_ENTRIES: usize = 32;

@@ -8,7 +8,7 @@ mod headers;
 mod initramfs;
 mod job;
 mod kept;
-mod kernel;
+pub mod kernel;
 mod modules;
 mod names;
 mod notices;
