@@ -5,4 +5,9 @@
 use perfvisor_fuzz::target;
 use profile::fuzz::{call_frames, dwarf, elf_seeds};
 
-target!(elf_seeds(), |input| call_frames(input) + dwarf(input));
+fn fuzz(input: &[u8]) {
+    call_frames(input);
+    dwarf(input);
+}
+
+target!(elf_seeds(), fuzz);
