@@ -205,6 +205,11 @@ impl EdgeLine {
         Self { ioapic, pin }
     }
 
+    /// Whether the guest would hear of a pulse.
+    pub fn is_unmasked(&self) -> bool {
+        lock(&self.ioapic.state).pins[usize::from(self.pin)].entry & MASKED == 0
+    }
+
     /// Asserts the line and releases it.
     pub fn pulse(&self) {
         self.ioapic.set_pin(self.pin, true);

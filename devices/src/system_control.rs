@@ -12,6 +12,10 @@ pub const SLEEP_TYPE_OFF: u8 = 5;
 pub const RESET_CONTROL_PORT: u16 = 0xCF9;
 /// What to write to [`RESET_CONTROL_PORT`] for a reset.
 pub const RESET_VALUE: u8 = SYS_RST | RST_CPU;
+/// The I/O APIC's pin for the ACPI event of the power button.
+pub const POWER_BUTTON_IRQ: u8 = 5;
+/// The pin for the event of a new generation ID.
+pub const GENERATION_IRQ: u8 = 6;
 /// QEMU's pvpanic device.
 pub const PVPANIC_PORT: u16 = 0x505;
 

@@ -80,6 +80,6 @@ fn attach(
     machine.set_stats_output(StatsOutput::open(config.stats, config.stats_json.as_deref())?);
     let fleet = Fleet::attach(machine, &config.fleet, kernel, link)?;
     profilers::plug_in(machine, &spec.profilers)?;
-    peripherals::plug_in(machine, &spec)?;
+    peripherals::plug_in(machine, &spec, config.peripherals.disks_unchanged)?;
     Ok(Services { fleet, debugger: Debugger::attach(machine, &config.gdb)? })
 }

@@ -25,6 +25,7 @@ pub const KERNEL_START: u64 = 0x10_0000;
 pub const DEVICE_HOLE: Range<u64> = 0xC000_0000..1 << 32;
 pub const PCI_WINDOW: Range<u32> = DEVICE_HOLE.start as u32..0xE000_0000;
 pub const PCI_ECAM: Range<u64> = 0xE000_0000..0xE000_0000 + devices::pci::ECAM_SIZE;
+pub const GENERATION_ID: Range<u64> = 0xFEB0_0000..0xFEB0_0010;
 pub const IO_APIC: Range<u64> = 0xFEC0_0000..0xFEC0_0000 + devices::ioapic::WINDOW_SIZE;
 
 /// A range of the memory map, as the E820 and Multiboot formats both describe it.

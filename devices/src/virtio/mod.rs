@@ -6,6 +6,7 @@
 pub mod block;
 mod console;
 mod entropy;
+mod file_time;
 pub mod fs;
 pub mod net;
 mod pci;

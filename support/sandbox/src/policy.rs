@@ -294,13 +294,12 @@ fn replace_files() -> Vec<Rule> {
     [scratch_files(), any(&[fsync, fdatasync, linkat, renameat, renameat2])].concat()
 }
 
-/// Taking clients from a socket that already listens.
+/// Taking clients from a socket that already listens, and finding them in the table of TCP sockets.
 fn server() -> Vec<Rule> {
-    [any(&[accept4, shutdown]), ioctls(&[libc::FIONBIO])].concat()
+    [any(&[accept4, shutdown, getsockname, getpeername, lseek]), ioctls(&[libc::FIONBIO])].concat()
 }
 
-/// Finding a client in the table of TCP sockets, and answering it promptly.
+/// Answering a client promptly.
 fn debugger() -> Vec<Rule> {
-    let no_delay = Rule::new(setsockopt).with(1, libc::IPPROTO_TCP).with(2, libc::TCP_NODELAY);
-    [vec![no_delay], any(&[getsockname, lseek])].concat()
+    vec![Rule::new(setsockopt).with(1, libc::IPPROTO_TCP).with(2, libc::TCP_NODELAY)]
 }

@@ -110,6 +110,11 @@ impl Sections {
         self.0.pop_front().ok_or_else(|| StateError::new(format_args!("it has no {what} section")))
     }
 
+    /// Takes the next section if it is of this kind.
+    pub fn take_optional(&mut self, kind: &str) -> Option<Section> {
+        self.0.pop_front_if(|section| section.kind() == kind)
+    }
+
     /// Takes the next section, and decodes it.
     pub fn decode<T: State>(&mut self) -> Result<T, StateError> {
         self.take(T::KIND)?.decode()

@@ -4,9 +4,9 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 
-use perfvisor_tests::Scratch;
 use perfvisor_tests::fleet::{Answer, connect, eventually, send_get};
-use rustix::process::Signal;
+use perfvisor_tests::{Missing, Scratch};
+use rustix::process::{Signal, Uid};
 
 use crate::busy_guest;
 use crate::scraping::targets;
@@ -56,8 +56,8 @@ fn limits_hold_and_stalled_clients_do_not_pause_the_guest() {
         let ask = || scope.spawn(|| get("/debug/pprof/profile?seconds=300"));
         let clients = [(); 5].map(|()| ask());
         eventually("a refusal", || clients.iter().any(|client| client.is_finished()).then_some(()));
-        let idle: Vec<_> = (0..32).map(|_| connect(&socket)).collect();
-        assert_eq!(get("/healthz").status, 503);
+        let idle: Vec<_> = (0..100).map(|_| connect(&socket)).collect();
+        assert_eq!([get("/healthz").status, get("/metrics").status], [200; 2]);
         drop(idle);
         vm.signal(Signal::TERM);
         clients.map(|client| client.join().unwrap())
@@ -105,4 +105,21 @@ fn tcp_needs_the_token_or_a_local_name() {
     assert_eq!(targets(scratch.path()), [address.as_str()], "the killed VM's entry has gone");
     assert_eq!(status(&address, "/metrics", "Host: localhost:1"), 200);
     assert_eq!(status(&address, "/metrics", "Host: site.invalid"), 403);
+    assert_eq!(status(&address, "/debug/pprof/profile?seconds=1", "Host: localhost"), 200);
+
+    let as_somebody_else = || {
+        let is_allowed = rustix::thread::set_thread_uid(Uid::from_raw(54321)).is_ok();
+        let paths = [
+            "/healthz",
+            "/metrics",
+            "/debug/pprof/profile",
+            "/debug/lbr/profile",
+            "/debug/perf/profile",
+        ];
+        is_allowed.then(|| paths.map(|path| status(&address, path, "Host: localhost")))
+    };
+    match std::thread::scope(|scope| scope.spawn(as_somebody_else).join().unwrap()) {
+        Some(statuses) => assert_eq!(statuses, [200, 200, 403, 403, 403]),
+        None => Missing::on_this_host("only root can connect as another user").skip(),
+    }
 }

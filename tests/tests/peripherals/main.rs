@@ -3,6 +3,7 @@
 mod debian;
 mod disks;
 mod network;
+mod power;
 
 fn noise(length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];

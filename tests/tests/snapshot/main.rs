@@ -1,5 +1,6 @@
 //! Pausing, saving and restoring a VM.
 
+mod clones;
 mod control;
 mod files;
 mod format;

@@ -1,7 +1,7 @@
 //! One request and its response. The protocol is ureq-proto's; the limits are ours.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use ureq_proto::http::header::{self, HeaderName};
@@ -45,6 +45,10 @@ impl Request<'_> {
         let pairs = self.message.uri().query()?.split('&');
         let mut pairs = pairs.map(|pair| pair.split_once('=').unwrap_or((pair, "")));
         pairs.find(|(key, _)| *key == name).map(|(_, value)| value)
+    }
+
+    pub(super) fn socket(&self) -> BorrowedFd<'_> {
+        self.connection.as_fd()
     }
 
     /// Waits for at most `time`, and says whether the client has gone.

@@ -17,7 +17,8 @@ use rustix::fs::Mode;
 use sandbox::Role;
 
 use super::connection::Connection;
-use super::{Gate, Quota, Service, StatusCode, Token, dispatch, http};
+use super::lobby::Lobby;
+use super::{Gate, Peers, Service, StatusCode, Token, dispatch, http};
 use crate::diagnostics;
 
 const MOST_CONNECTIONS: usize = 32;
@@ -97,7 +98,9 @@ impl Listener {
                      --api-token-file, or use 127.0.0.1",
                     address.ip()
                 );
-                token.unwrap_or(Gate::Loopback)
+                token.map_or_else(|| Peers::open().map(Gate::Loopback), Ok).context(
+                    "without /proc/net/tcp nobody can tell whose a connection is; add --api-token-file",
+                )?
             }
             Endpoint::Unix(_) => token.unwrap_or(Gate::Owner),
         };
@@ -117,11 +120,13 @@ impl Listener {
 
     /// Serves for the rest of the process's life.
     pub fn serve<S: Service>(self, service: Arc<S>) -> Result<Server> {
-        let (gate, socket, quota) =
-            (Arc::new(self.gate), self.socket, Quota::new(MOST_CONNECTIONS));
-        let take_client = move || -> io::Result<()> {
-            let connection = Connection::new(socket.accept()?, http::REQUEST_TIME)?;
-            let Some(permit) = quota.take() else {
+        let (gate, socket, mut lobby) =
+            (Arc::new(self.gate), self.socket, Lobby::new(MOST_CONNECTIONS));
+        let mut take_client = move || -> io::Result<()> {
+            let client = socket.accept()?;
+            let admission = lobby.admit(&client)?;
+            let connection = Connection::new(client, http::REQUEST_TIME)?;
+            let Some((permit, seat)) = admission else {
                 // A new socket has room for this, so it does not wait.
                 let _ = http::refuse(connection, StatusCode::SERVICE_UNAVAILABLE);
                 return Ok(());
@@ -129,6 +134,7 @@ impl Listener {
             let (service, gate) = (service.clone(), gate.clone());
             let serve = move || {
                 let served = http::serve(connection, |request| {
+                    drop(seat);
                     dispatch(&*service, &gate, request).unwrap_or_else(|refusal| refusal)
                 });
                 let _ = served.inspect_err(|error| log::debug!("an API client has gone: {error}"));

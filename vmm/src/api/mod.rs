@@ -6,7 +6,9 @@ pub mod client;
 mod connection;
 mod http;
 mod listener;
+mod lobby;
 pub mod paths;
+mod peer;
 mod quota;
 mod token;
 
@@ -17,6 +19,7 @@ use ureq_proto::http::{Method, header};
 
 pub use self::http::{Request, Response};
 pub use self::listener::{Endpoint, Listener, Server, Socket};
+pub use self::peer::Peers;
 pub use self::quota::{Permit, Quota};
 use self::token::Token;
 
@@ -52,6 +55,8 @@ pub enum Access {
     Public,
     /// Whoever has the token, or with no token set, whoever can connect.
     Read,
+    /// Whoever has the token, or with no token set, this user and root.
+    Profile,
     /// Whoever has the token, or with no token set, whoever owns the Unix socket.
     Control,
 }
@@ -61,7 +66,7 @@ enum Gate {
     /// Only the socket's owner can connect.
     Owner,
     /// Any local process can connect.
-    Loopback,
+    Loopback(Peers),
     Token(Token),
 }
 
@@ -74,13 +79,20 @@ impl Gate {
                 Err(Response::text(StatusCode::UNAUTHORIZED, reason)
                     .with_header(header::WWW_AUTHENTICATE, "Bearer"))
             }
-            Self::Loopback if access == Access::Control => {
+            Self::Loopback(_) if access == Access::Control => {
                 let reason = "any local user can reach this port, so it does not control the VM; \
                               give the VM's --api a socket's path, or add --api-token-file";
                 Err(Response::text(StatusCode::FORBIDDEN, reason))
             }
+            Self::Loopback(peers)
+                if access == Access::Profile && !peers.is_ours(request.socket()) =>
+            {
+                let reason = "profiles reveal the guest's addresses, so they are for the VM's own \
+                              user and root; for another, give the VM --api-token-file";
+                Err(Response::text(StatusCode::FORBIDDEN, reason))
+            }
             // A web page can have its own site's name resolve to loopback, and then read the answers.
-            Self::Loopback if !request.header(header::HOST).is_none_or(is_local_name) => {
+            Self::Loopback(_) if !request.header(header::HOST).is_none_or(is_local_name) => {
                 let reason =
                     "ask for this server by its IP address or as localhost, or set a token";
                 Err(Response::text(StatusCode::FORBIDDEN, reason))

@@ -1,6 +1,7 @@
 //! The devices that all vCPUs share, and the decoding of ports and addresses to them.
 
 mod doorbell;
+mod generation;
 mod halt_watch;
 mod stop;
 
@@ -18,20 +19,23 @@ use devices::pci::{self, PciBus};
 use devices::perfmon::Activity;
 use devices::rtc::{self, Rtc};
 use devices::serial::{self, Serial};
-use devices::system_control::{self, RESET_CONTROL_PORT, Request};
+use devices::system_control::{
+    self, GENERATION_IRQ, POWER_BUTTON_IRQ, RESET_CONTROL_PORT, Request,
+};
 use devices::traffic::{Flow, Traffic};
 use devices::{GuestRam, guest_log};
 use executor::Clock;
 use sync::lock;
 
 pub use doorbell::Doorbell;
+pub use generation::Generation;
 pub use stop::Stopper;
 
 use self::halt_watch::HaltWatch;
 use crate::boot::PanicSignal;
 use crate::ending::Ending;
 use crate::host::console::Spool;
-use crate::layout::{IO_APIC, PCI_ECAM, PCI_WINDOW};
+use crate::layout::{GENERATION_ID, IO_APIC, PCI_ECAM, PCI_WINDOW};
 use crate::spec::MachineSpec;
 
 /// What an access that no device claims reads as.
@@ -56,6 +60,7 @@ pub struct Board {
     pub serial: Mutex<Serial>,
     pub rtc: Mutex<Rtc>,
     pub fw_cfg: Mutex<FwCfg>,
+    pub generation: Generation,
     panic_signal: PanicSignal,
 }
 
@@ -90,6 +95,7 @@ impl Board {
             serial: Mutex::new(Serial::new(Box::new(console), move || serial_line.pulse())),
             rtc: Mutex::default(),
             fw_cfg: Mutex::new(FwCfg::new(spec.memory.bytes(), spec.cpus.try_into()?)),
+            generation: Generation::new(spec.cpus)?,
             panic_signal,
         })
     }
@@ -101,6 +107,34 @@ impl Board {
 
     pub fn is_pausing(&self) -> bool {
         self.pause_request.load(Ordering::SeqCst)
+    }
+
+    /// Returns false if the guest is not listening.
+    pub fn press_power_button(&self) -> bool {
+        let line = EdgeLine::new(self.ioapic.clone(), POWER_BUTTON_IRQ);
+        line.pulse();
+        line.is_unmasked()
+    }
+
+    /// Tells a restored guest that knows of the generation ID to read it again.
+    pub fn announce_generation(&self) {
+        if self.generation.holds_ring_3() {
+            EdgeLine::new(self.ioapic.clone(), GENERATION_IRQ).pulse();
+        }
+    }
+
+    pub fn set_busy_reseeding(&self, cpu: usize, is_busy: bool) {
+        if self.generation.set_busy(cpu, is_busy) {
+            self.doorbells.iter().for_each(Doorbell::ring);
+        }
+    }
+
+    /// What the main thread does at least once a second.
+    pub fn tick(&self) {
+        self.halts.look();
+        if self.generation.give_up_if_overdue(self.is_pausing()) {
+            self.doorbells.iter().for_each(Doorbell::ring);
+        }
     }
 
     pub fn read_port(&self, port: u16, data: &mut [u8]) {
@@ -139,6 +173,8 @@ impl Board {
             self.ioapic.read(address - IO_APIC.start, data);
         } else if PCI_ECAM.contains(&address) {
             self.pci.read_ecam(address - PCI_ECAM.start, data);
+        } else if GENERATION_ID.contains(&address) {
+            self.generation.read(address - GENERATION_ID.start, data);
         } else if !self.pci.read_memory(address, data) {
             guest_log!(Debug, "read from the unassigned address {address:#x}");
             data.fill(OPEN_BUS);

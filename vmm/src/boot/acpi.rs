@@ -15,13 +15,13 @@ use acpi_tables::sdt::Sdt;
 use acpi_tables::xsdt::XSDT;
 use anyhow::Result;
 use devices::system_control::{
-    PVPANIC_PORT, RESET_CONTROL_PORT, RESET_VALUE, SLEEP_CONTROL_PORT, SLEEP_STATUS_PORT,
-    SLEEP_TYPE_OFF,
+    GENERATION_IRQ, POWER_BUTTON_IRQ, PVPANIC_PORT, RESET_CONTROL_PORT, RESET_VALUE,
+    SLEEP_CONTROL_PORT, SLEEP_STATUS_PORT, SLEEP_TYPE_OFF,
 };
 use devices::{GuestRam, apic, pci, rtc, serial};
 use vm_memory::{Bytes, GuestAddress};
 
-use crate::layout::{ACPI_TABLES, IO_APIC, PCI_ECAM, PCI_WINDOW};
+use crate::layout::{ACPI_TABLES, GENERATION_ID, IO_APIC, PCI_ECAM, PCI_WINDOW};
 
 const OEM_ID: [u8; 6] = *b"PERFVR";
 const OEM_TABLE_ID: [u8; 8] = *b"PERFVISR";
@@ -93,9 +93,7 @@ fn dsdt() -> impl Aml {
     let window =
         aml::AddressSpace::new_memory(AddressSpaceCacheable::NotCacheable, true, first, last, None);
     let ecam = aml::Memory32Fixed::new(true, PCI_ECAM.start as u32, pci::ECAM_SIZE as u32);
-    let (is_consumer, is_edge, is_active_low, is_shared) = (true, true, false, false);
-    let serial_irq =
-        aml::Interrupt::new(is_consumer, is_edge, is_active_low, is_shared, serial::IRQ.into());
+    let serial_irq = edge(serial::IRQ);
     let soft_off = aml::Package::new(vec![&SLEEP_TYPE_OFF]);
 
     let mut dsdt =
@@ -111,10 +109,48 @@ fn dsdt() -> impl Aml {
         device("\\_SB_.COM1", &EISAName::new("PNP0501"), &[&ports(serial::PORTS), &serial_irq]),
         device("\\_SB_.RTC_", &EISAName::new("PNP0B00"), &[&ports(rtc::PORTS)]),
         device("\\_SB_.PEVT", &"QEMU0001", &[&ports(PVPANIC_PORT..=PVPANIC_PORT)]),
+        events(),
         encode(&Name::new("_S5_".into(), &soft_off)),
     ];
     dsdt.append_slice(&objects.concat());
     dsdt
+}
+
+/// The power button, the generation ID, and the generic event device that notifies them.
+fn events() -> Vec<u8> {
+    const BUTTON: &str = "\\_SB_.PWRB";
+    const GENERATION: &str = "\\_SB_.VGEN";
+    const STATUS_CHANGE: u8 = 0x80;
+    let name = |name: &str, value: &dyn Aml| Name::new(name.into(), value);
+    let describe =
+        |path: &str, objects: &[&dyn Aml]| encode(&Device::new(path.into(), objects.to_vec()));
+
+    let address = GENERATION_ID.start as u32;
+    let address = name("ADDR", &aml::Package::new(vec![&address, &aml::ZERO]));
+    let [id, compatible, title] =
+        [("_HID", "VMGENCTR"), ("_CID", "VM_Gen_Counter"), ("_DDN", "VM_Gen_Counter")]
+            .map(|(key, text)| name(key, &text));
+
+    let (button, generation) = (aml::Path::new(BUTTON), aml::Path::new(GENERATION));
+    let [pressed, renewed] = [&button, &generation].map(|it| aml::Notify::new(it, &STATUS_CHANGE));
+    let [is_button, is_generation] =
+        [&POWER_BUTTON_IRQ, &GENERATION_IRQ].map(|irq| aml::Equal::new(&aml::Arg(0), irq));
+    let cases =
+        [aml::If::new(&is_button, vec![&pressed]), aml::If::new(&is_generation, vec![&renewed])];
+    let handler = aml::Method::new("_EVT".into(), 1, true, vec![&cases[0], &cases[1]]);
+    let irqs = [POWER_BUTTON_IRQ, GENERATION_IRQ].map(edge);
+    let irqs = name("_CRS", &ResourceTemplate::new(vec![&irqs[0], &irqs[1]]));
+    [
+        describe(BUTTON, &[&name("_HID", &EISAName::new("PNP0C0C"))]),
+        describe(GENERATION, &[&id, &compatible, &title, &address]),
+        describe("\\_SB_.GED_", &[&name("_HID", &"ACPI0013"), &irqs, &handler]),
+    ]
+    .concat()
+}
+
+fn edge(irq: u8) -> aml::Interrupt {
+    let (is_consumer, is_edge, is_active_low, is_shared) = (true, true, false, false);
+    aml::Interrupt::new(is_consumer, is_edge, is_active_low, is_shared, irq.into())
 }
 
 fn device(path: &str, hardware_id: &dyn Aml, resources: &[&dyn Aml]) -> Vec<u8> {

@@ -18,12 +18,11 @@ use super::record::Recorder;
 use super::streams::{self, Keys};
 use crate::diagnostics;
 use crate::ending::Ending;
+use crate::host::signals::SIGNAL_ECHO;
 use crate::host::terminal::RawMode;
 
 /// How long the command gets to end after a signal.
 const SIGNAL_GRACE: Duration = Duration::from_secs(10);
-/// `timeout` signals its child and then its whole group, which must not count as twice.
-const SIGNAL_ECHO: Duration = Duration::from_millis(250);
 /// How long output that has left the guest gets to be written, once the guest has been cut short.
 const DRAIN_GRACE: Duration = Duration::from_secs(2);
 const KILLED_BY_SIGNAL: i32 = 128;

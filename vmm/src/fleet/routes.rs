@@ -36,11 +36,11 @@ impl Service for Routes {
     const ROUTES: &'static [Route<Self>] = &[
         Route::get("/healthz", Access::Public, |_, _| Ok(Response::text(StatusCode::OK, "ok"))),
         Route::get("/metrics", Access::Read, Self::metrics),
-        Route::get("/debug/pprof/profile", Access::Read, Self::stacks),
-        Route::get("/debug/lbr/profile", Access::Read, Self::branches),
-        Route::get("/debug/perf/profile", Access::Read, Self::stacks_for_perf),
+        Route::get("/debug/pprof/profile", Access::Profile, Self::stacks),
+        Route::get("/debug/lbr/profile", Access::Profile, Self::branches),
+        Route::get("/debug/perf/profile", Access::Profile, Self::stacks_for_perf),
         // pprof asks here about unnamed addresses, and gives up the profile if there is no answer.
-        Route::post("/debug/pprof/symbol", Access::Read, |_, _| {
+        Route::post("/debug/pprof/symbol", Access::Profile, |_, _| {
             Ok(Response::text(StatusCode::OK, "num_symbols: 0"))
         }),
         Route::post(paths::PAUSE, Access::Control, |it, request| it.vm.pause(request)),

@@ -5,9 +5,13 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXFSZ};
 use signal_hook::{flag, low_level};
+
+/// `timeout` signals its child and then its whole group, which must not count as twice.
+pub const SIGNAL_ECHO: Duration = Duration::from_millis(250);
 
 /// Catches the signals that would kill the process. Its descriptor is readable once one has come.
 pub struct Signals {

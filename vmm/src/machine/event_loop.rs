@@ -43,7 +43,7 @@ impl EventLoop {
     /// Meanwhile, `tick` is called at least once a second.
     pub fn wait_for_ending(
         &mut self,
-        mut handler: SignalHandler,
+        mut handler: impl FnMut(i32) -> bool,
         tick: impl Fn(),
     ) -> Result<Ending> {
         loop {

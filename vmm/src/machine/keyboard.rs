@@ -10,7 +10,6 @@ use rustix::termios::tcgetpgrp;
 use sandbox::Role;
 
 use crate::board::Stopper;
-use crate::ending::Ending;
 use crate::host::terminal::{self, CTRL_C, enter_raw_mode};
 
 /// How long to wait before offering input again that the guest had no room for.
@@ -64,7 +63,9 @@ fn forward_input(is_terminal: bool, receive: impl Fn(&[u8]) -> usize, stopper: &
             Err(error) => return log::info!("cannot read standard input: {error}"),
         };
         if is_terminal && input.contains(&CTRL_C) {
-            return stopper.stop(Ending::Signal(libc::SIGINT));
+            // As a terminal that can signal us would have it.
+            let _ = signal_hook::low_level::raise(libc::SIGINT);
+            continue;
         }
         loop {
             input = &input[receive(input)..];

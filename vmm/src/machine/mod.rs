@@ -4,6 +4,7 @@ mod blueprint;
 mod build;
 mod event_loop;
 mod keyboard;
+mod power;
 mod restore;
 mod run;
 mod save;

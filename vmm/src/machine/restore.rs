@@ -15,6 +15,8 @@ use super::build::Resources;
 use super::save::ClockState;
 use super::{Blueprint, Machine, Start};
 use crate::accel;
+use crate::board::Generation;
+use crate::boot::Guest;
 use crate::spec::MachineSpec;
 use crate::vcpu::{Msrs, Restored};
 
@@ -66,6 +68,14 @@ impl Machine {
         }
         lock(&board.rtc).restore(&sections.take("rtc")?)?;
         lock(&board.fw_cfg).restore(&sections.take("fw-cfg")?)?;
+        match sections.take_optional(Generation::SECTION) {
+            Some(section) => board.generation.restore(&section)?,
+            None if self.guest() == Guest::Linux => log::warn!(
+                "this guest has no driver for a VM generation ID (CONFIG_VMGENID), or booted before \
+                 Perfvisor had one, so each restore of it draws the same random numbers at first"
+            ),
+            None => {}
+        }
         board.pci.pause();
         Ok(board.pci.restore(sections)?)
     }

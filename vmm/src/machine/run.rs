@@ -13,6 +13,7 @@ use vpmu::Vpmu;
 
 use super::event_loop::EventLoop;
 use super::keyboard::Keyboard;
+use super::power::PowerButton;
 use super::{Blueprint, Machine, Start};
 use crate::board::{Board, Doorbell, Stopper};
 use crate::ending::Ending;
@@ -31,7 +32,8 @@ impl Machine {
     /// Runs the guest to its end, with this thread confined to `role`. By then the console has been
     /// written out and the terminal restored.
     pub fn run(mut self, console: Console, role: Role) -> Result<Ending> {
-        let signal_handler = self.signal_handler.take().unwrap_or_else(|| Box::new(|_| false));
+        let mut signal_handler = self.signal_handler.take();
+        let has_writable_disk = self.spec().disks.iter().any(|disk| !disk.is_read_only);
         let (stopper, pauser) = (self.stopper(), self.pauser());
         let (spool, accelerator) = (self.spool.clone(), self.accelerator.clone());
         let mut events = EventLoop::new(stopper.clone(), self.timeout)?;
@@ -62,13 +64,21 @@ impl Machine {
             // The guest starts paused, and its clock and devices stop only once someone waits.
             let _ = pauser.hold().wait();
         }
-        let ending = events.wait_for_ending(signal_handler, || board.halts.look())?;
+        let button = PowerButton::new(&board, has_writable_disk);
+        let take_signal = |signal| match &mut signal_handler {
+            Some(handler) => handler(signal),
+            None => button.take_signal(signal),
+        };
+        let ending = events.wait_for_ending(take_signal, || {
+            board.tick();
+            button.look();
+        })?;
 
         board.doorbells.iter().for_each(Doorbell::ring);
         pauser.end();
         spool.close();
         let is_done = || writer.is_finished() && threads.iter().all(JoinHandle::is_finished);
-        let ending = events.wind_down(ending, is_done)?;
+        let ending = button.explain(events.wind_down(ending, is_done)?);
         drop(keyboard);
         let finished = threads.into_iter().filter(JoinHandle::is_finished);
         stats_output
@@ -121,6 +131,7 @@ impl Machine {
             board.clock.set(tsc);
             vcpus.iter_mut().zip(saved).for_each(|(vcpu, saved)| vcpu.restore(saved));
             board.pci.resume();
+            board.announce_generation();
         }
         (board, vcpus)
     }

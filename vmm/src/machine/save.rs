@@ -92,6 +92,7 @@ fn save_devices(board: &Board, sections: &mut Vec<Section>) -> Result<()> {
         sections.extend((0..board.doorbells.len()).map(|cpu| board.apics.apic(cpu).save()));
     }
     sections.extend([lock(&board.rtc).save(), lock(&board.fw_cfg).save()]);
+    sections.extend(board.generation.save());
     sections.extend(board.pci.save()?);
     Ok(())
 }

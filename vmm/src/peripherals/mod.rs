@@ -14,11 +14,12 @@ use crate::machine::Machine;
 use crate::spec::{DiskSpec, MachineSpec, NetSpec};
 
 /// Adds the disks, then the network devices, then the entropy device.
-pub fn plug_in(machine: &mut Machine, spec: &MachineSpec) -> Result<()> {
+pub fn plug_in(machine: &mut Machine, spec: &MachineSpec, disks_unchanged: bool) -> Result<()> {
     for (index, DiskSpec { path, is_read_only }) in spec.disks.iter().enumerate() {
         Image::open(path, *is_read_only)
             .map_err(anyhow::Error::from)
-            .and_then(|image| add_virtio(machine, Block::new(image, &format!("disk{index}"))))
+            .map(|image| Block::new(image, &format!("disk{index}")).vouched_for(disks_unchanged))
+            .and_then(|disk| add_virtio(machine, disk))
             .with_context(|| format!("cannot use the disk {}", path.display()))?;
     }
     for net in &spec.nets {

@@ -18,6 +18,10 @@ pub struct PeripheralOptions {
     #[arg(value_parser = OsStringValueParser::new().try_map(DiskSpec::parse))]
     pub disks: Vec<DiskSpec>,
 
+    /// With --restore, vouch that each disk holds just what it held at the snapshot
+    #[arg(long, requires = "disks")]
+    pub disks_unchanged: bool,
+
     /// Add a virtio network device on an existing tap; may be repeated
     #[arg(long = "net", value_name = "tap=NAME[,mac=ADDRESS]")]
     pub nets: Vec<NetSpec>,

@@ -7,6 +7,7 @@ mod observer;
 mod pause;
 mod platform;
 mod pool;
+mod reseed;
 mod rest;
 mod saved;
 mod uncounted;
@@ -130,8 +131,12 @@ impl Vcpu {
     fn run_once(&mut self, executor: &mut dyn Runner<VcpuPlatform>) -> Result<()> {
         self.check_failure()?;
         self.drop_old_trap();
-        let exit =
-            self.observers.run(executor, &mut self.cpu, &mut self.platform, &mut self.stats)?;
+        let exit = match self.run_before_reseed() {
+            Some(exit) => exit,
+            None => {
+                self.observers.run(executor, &mut self.cpu, &mut self.platform, &mut self.stats)?
+            }
+        };
         uncounted::report(&std::mem::take(&mut self.cpu.engine.uncounted_events));
         let outcome = self.handle_exit(exit);
         self.tell_debugger(outcome)
@@ -187,7 +192,7 @@ impl Vcpu {
 
     /// Whether the core has work. One that is halted has, if the executor has an event to deliver.
     fn can_run(&mut self) -> bool {
-        if self.awaits_startup || self.is_frozen() {
+        if self.awaits_startup || self.is_frozen() || self.awaits_reseed() {
             return false;
         }
         let (pending, state) = (self.platform.poll(), &self.cpu.state);

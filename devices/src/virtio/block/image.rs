@@ -5,8 +5,10 @@ use std::io::{self, Seek, SeekFrom};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use super::SECTOR_SIZE;
+use crate::virtio::file_time;
 
 const QCOW2_MAGIC: [u8; 4] = *b"QFI\xFB";
 
@@ -87,6 +89,16 @@ impl Image {
     pub(super) fn modified(&self) -> Option<(i64, i64)> {
         let metadata = self.file.metadata().ok().filter(fs::Metadata::is_file)?;
         Some((metadata.mtime(), metadata.mtime_nsec()))
+    }
+
+    /// Waits until a write would change the time of modification, which moves in steps.
+    pub(super) fn outwait_clock(&self) {
+        if let Ok(modified) = self.file.metadata().and_then(|metadata| metadata.modified())
+            && !self.is_read_only
+        {
+            let modified = modified.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+            std::thread::sleep(file_time::until_next_step(modified));
+        }
     }
 
     /// Puts every completed write on the host's stable storage.

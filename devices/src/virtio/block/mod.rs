@@ -75,13 +75,19 @@ pub struct Block {
     image: Image,
     serial: [u8; VIRTIO_BLK_ID_BYTES as usize],
     buffer: Vec<u8>,
+    is_vouched_for: bool,
 }
 
 impl Block {
     /// Serves `image`, with as much of `serial` as the device's 20 bytes hold.
     pub fn new(image: Image, serial: &str) -> Self {
         let serial = std::array::from_fn(|at| serial.as_bytes().get(at).copied().unwrap_or(0));
-        Self { image, serial, buffer: vec![0; BUFFER_SIZE] }
+        Self { image, serial, buffer: vec![0; BUFFER_SIZE], is_vouched_for: false }
+    }
+
+    /// With `true`, a restore takes the user's word that the image holds what the saved disk did.
+    pub fn vouched_for(self, is_vouched_for: bool) -> Self {
+        Self { is_vouched_for, ..self }
     }
 
     fn serve(&mut self, queue: &mut Virtqueue, chain: Chain) -> Result<(), DriverError> {
@@ -199,6 +205,7 @@ impl Device for Block {
         image.flush().map_err(|error| {
             StateError::new(format_args!("cannot flush the disk {}: {error}", image.path.display()))
         })?;
+        image.outwait_clock();
         let (size, is_read_only, modified) = (image.size, image.is_read_only, image.modified());
         Ok(Section::new(&BlockState { transport, size, is_read_only, modified }))
     }
@@ -219,13 +226,22 @@ impl Device for Block {
             is_read_only == image.is_read_only,
             format_args!("its disk was {was}; {next_step} the `,ro` after {path}"),
         )?;
-        // A faithful copy has another time too, so this cannot be an error.
-        if modified.zip(image.modified()).is_some_and(|(then, now)| then != now) {
-            log::warn!(
-                "{path} was written after the snapshot, or copied without `cp -p`; unless it \
-                 holds just what the disk held then, the guest will corrupt it"
-            );
-        }
+        let doubt = match modified.zip(image.modified()) {
+            _ if self.is_vouched_for => return Ok(transport),
+            Some((then, now)) if then == now => return Ok(transport),
+            Some(_) => "was written after the snapshot, or copied without `cp -p`",
+            None if is_read_only => return Ok(transport),
+            None => "cannot be shown unchanged, since a block device has no time of modification",
+        };
+        require(
+            is_read_only,
+            format_args!(
+                "{path} {doubt}, and the guest would corrupt a disk that has changed. Give --disk a \
+                 copy from the time of the snapshot, or boot this one afresh; if it does hold just \
+                 what it held then, add --disks-unchanged"
+            ),
+        )?;
+        log::warn!("{path} {doubt}; if it has changed, the guest will misread it");
         Ok(transport)
     }
 }

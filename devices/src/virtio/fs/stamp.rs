@@ -1,12 +1,11 @@
 //! What tells one version of a host file from the next, without reading it.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use rustix::fs::{Statx, StatxTimestamp};
 
-/// File times move with the host's tick, and on some file systems in steps of seconds.
-const TICK: Duration = Duration::from_millis(20);
-const COARSEST_STEP: Duration = Duration::from_secs(2);
+use crate::virtio::file_time;
+
 /// A store to a mapped page sets the times once, and not again until the host has written it back.
 const WRITEBACK_DELAY: Duration = Duration::from_secs(60);
 
@@ -35,15 +34,11 @@ impl Stamp {
 
     /// Whether a `write` from now on is sure to give another stamp.
     pub fn is_settled(&self) -> bool {
-        self.age() > if self.changed.subsec_nanos() == 0 { COARSEST_STEP } else { TICK }
+        file_time::until_next_step(self.changed).is_zero()
     }
 
     /// Whether a host process could be changing the file through a mapping, with no new stamp.
     pub fn is_recent(&self) -> bool {
-        self.age() <= WRITEBACK_DELAY
-    }
-
-    fn age(&self) -> Duration {
-        SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(self.changed)
+        file_time::age(self.changed) <= WRITEBACK_DELAY
     }
 }

@@ -78,7 +78,8 @@ fn a_restored_disk_serves_the_waiting_request_and_no_earlier_one() {
     driver.offer(0, &[(BUFFERS, 16, NEXT, 1), (2 * BUFFERS, 513, WRITE, 0)]);
 
     std::fs::copy(&file, &copy).unwrap();
-    driver.restore(Block::new(Image::open(copy.path(), false).unwrap(), ""), &section).unwrap();
+    let copy = Block::new(Image::open(copy.path(), false).unwrap(), "");
+    driver.restore(copy.vouched_for(true), &section).unwrap();
     assert_eq!(driver.take_used(0), 513);
     assert_eq!(driver.peek(2 * BUFFERS, 512), [7; 512]);
     driver.save().unwrap();
@@ -129,7 +130,9 @@ fn version_1_opens_and_works() {
     assert_eq!(driver.exchange(0, &[], 1526), net::frame(0, 0, 1, 60));
 
     let mut driver = Driver::new(Entropy);
-    driver.restore(Block::new(disk, ""), &section("virtio-blk", BLOCK_1)).unwrap();
+    driver
+        .restore(Block::new(disk, "").vouched_for(true), &section("virtio-blk", BLOCK_1))
+        .unwrap();
     assert_eq!(driver.exchange(0, &header(VIRTIO_BLK_T_IN, 0), 513)[..512], contents[..512]);
 }
 
