@@ -11,6 +11,7 @@ use crate::config::MachineConfig;
 use crate::ending::Ending;
 use crate::fleet::{CommandLink, Fleet};
 use crate::gdb::Debugger;
+use crate::host::signals;
 use crate::machine::{Console, Machine};
 use crate::stats::StatsOutput;
 use crate::{diagnostics, peripherals, profilers};
@@ -57,7 +58,17 @@ impl Instance {
         let role = if has_files { Role::MainWithFiles } else { Role::Main };
         let ending = self.machine.run(console, role);
         debugger.into_iter().for_each(|debugger| debugger.finish(&ending));
-        match (fleet.map_or(Ok(()), Fleet::finish), &ending) {
+        signals::forget_interrupt();
+        let earlier = signals::latest();
+        let written = fleet.map_or(Ok(()), Fleet::finish);
+        let late_signal = signals::latest().filter(|&signal| Some(signal) != earlier);
+        let ending = match (ending, late_signal) {
+            (Ok(Ending::Status(_) | Ending::PowerOff | Ending::Reset), Some(signal)) => {
+                Ok(Ending::Signal(signal))
+            }
+            (ending, _) => ending,
+        };
+        match (written, &ending) {
             (Ok(()), _) => ending,
             (Err(error), Err(_) | Ok(Ending::Signal(_) | Ending::Failure(_) | Ending::Panic)) => {
                 diagnostics::report(format_args!("{error:#}"));

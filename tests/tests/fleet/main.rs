@@ -4,6 +4,7 @@ mod api;
 mod executors;
 mod linux;
 mod scraping;
+mod search;
 mod stacks;
 
 use std::path::Path;

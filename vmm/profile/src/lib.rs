@@ -35,7 +35,7 @@ pub use recording::{PerfRecording, StackRecording};
 pub use sampler::Sampler;
 pub use series::Series;
 pub use stacks::StackProfile;
-pub use symbols::{Symbols, SymbolsError};
+pub use symbols::{SearchProgress, Symbols, SymbolsError};
 
 use std::time::Duration;
 

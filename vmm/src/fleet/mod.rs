@@ -6,6 +6,7 @@ mod metrics;
 mod options;
 mod routes;
 mod sampling;
+mod search;
 mod vm_routes;
 
 use std::sync::Arc;
@@ -46,7 +47,9 @@ impl Fleet {
         }
         options.check()?;
         let destinations = options.profile.iter().map(Destination::open).collect::<Result<_>>()?;
-        let symbols = Arc::new(load_symbols(options, kernel)?);
+        let mut symbols = load_symbols(options, kernel)?;
+        symbols.watch_searches(search::watcher(machine.timeout()));
+        let symbols = Arc::new(symbols);
         let token_file = options.api_token_file.as_deref();
         let listener = options.api.as_ref().map(|at| Listener::bind(at, token_file)).transpose()?;
 

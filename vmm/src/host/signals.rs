@@ -3,8 +3,8 @@
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXFSZ};
@@ -16,7 +16,19 @@ pub const SIGNAL_ECHO: Duration = Duration::from_millis(250);
 /// Catches the signals that would kill the process. Its descriptor is readable once one has come.
 pub struct Signals {
     wake_ups: UnixStream,
-    latest: Arc<AtomicUsize>,
+}
+
+/// The last of those signals to have come, or 0.
+static LATEST: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
+
+/// For work that goes on once nobody waits for signals.
+pub fn latest() -> Option<i32> {
+    Some(LATEST.load(Ordering::SeqCst) as i32).filter(|&signal| signal != 0)
+}
+
+/// Has [`latest`] pass over a Ctrl-C that was meant for the guest. Its user can press it again.
+pub fn forget_interrupt() {
+    let _ = LATEST.compare_exchange(SIGINT as usize, 0, Ordering::SeqCst, Ordering::SeqCst);
 }
 
 impl Signals {
@@ -24,27 +36,26 @@ impl Signals {
     pub fn catch() -> io::Result<Self> {
         let (wake_ups, sender) = UnixStream::pair()?;
         wake_ups.set_nonblocking(true)?;
-        let latest = Arc::new(AtomicUsize::new(0));
         for signal in [SIGINT, SIGTERM, SIGQUIT, SIGHUP] {
             // `nohup` must keep working.
             if signal != SIGHUP || !is_ignored(signal) {
-                flag::register_usize(signal, latest.clone(), signal as usize)?;
+                flag::register_usize(signal, LATEST.clone(), signal as usize)?;
                 low_level::pipe::register(signal, sender.try_clone()?)?;
             }
         }
-        Ok(Self { wake_ups, latest })
+        Ok(Self { wake_ups })
     }
 
     /// A signal that has come since the last call.
     pub fn take(&self) -> Option<i32> {
         let count = (&self.wake_ups).read(&mut [0; 64]).unwrap_or(0);
-        (count > 0).then(|| self.latest.load(Ordering::SeqCst) as i32)
+        latest().filter(|_| count > 0)
     }
 
     /// Waits for the next signal.
     pub fn wait(&self) -> i32 {
         let _ = link::Blocking(&self.wake_ups).read(&mut [0; 64]);
-        self.latest.load(Ordering::SeqCst) as i32
+        LATEST.load(Ordering::SeqCst) as i32
     }
 }
 

@@ -143,6 +143,11 @@ impl Machine {
         self.timeout = timeout;
     }
 
+    /// How long the run may last.
+    pub fn timeout(&self) -> Option<Duration> {
+        self.timeout
+    }
+
     /// Has the executors' figures written to `output` at the end.
     pub fn set_stats_output(&mut self, output: StatsOutput) {
         self.stats_output = output;

@@ -1,6 +1,7 @@
 //! The host's ELF files, by build. They are indexed only once an image is in want of one.
 
 use std::fs::{self, File};
+use std::ops::ControlFlow;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -75,8 +76,20 @@ pub struct Found {
     pub table: Option<Table>,
 }
 
+/// How far a search of the folders has come.
+#[derive(Clone, Copy, Debug)]
+pub struct SearchProgress {
+    /// How many of their entries it has looked at.
+    pub files: u64,
+    /// How long it has taken.
+    pub elapsed: Duration,
+}
+
+pub type SearchWatcher = Box<dyn FnMut(SearchProgress) -> ControlFlow<()> + Send>;
+
 #[derive(Default)]
 pub struct Catalog {
+    pub watcher: Option<SearchWatcher>,
     folders: Vec<PathBuf>,
     searched: Option<Instant>,
     files: FxHashMap<Identity, Vec<Entry>>,
@@ -166,9 +179,14 @@ impl Catalog {
 
     /// Links to files are followed. Links to folders are not, since they can form a loop.
     fn search_folders(&mut self) {
-        let mut folders = self.folders.clone();
+        let (mut folders, started, mut files) = (self.folders.clone(), Instant::now(), 0);
         while let Some(folder) = folders.pop() {
             for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+                let progress = SearchProgress { files, elapsed: started.elapsed() };
+                if self.watcher.as_mut().is_some_and(|watch| watch(progress).is_break()) {
+                    return;
+                }
+                files += 1;
                 if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
                     folders.push(entry.path());
                 } else {

@@ -9,6 +9,7 @@ mod table;
 
 use std::fs::{self, File};
 use std::io::{self, Read};
+use std::ops::ControlFlow;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -16,6 +17,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use rustc_hash::FxHashMap;
 use sync::lock;
 
+pub use self::catalog::SearchProgress;
 use self::catalog::{Catalog, OpenedFiles};
 use self::source::{SourceFrame, SourceLines};
 use self::table::{Kallsyms, Table};
@@ -89,6 +91,14 @@ impl Symbols {
         file.take(LARGEST_KALLSYMS).read_to_end(&mut bytes)?;
         sources.kallsyms.push((path, Kallsyms::parse(&bytes)?));
         Ok(())
+    }
+
+    /// Asks `watcher` before each file of a folder whether the search should go on.
+    pub fn watch_searches(
+        &mut self,
+        watcher: impl FnMut(SearchProgress) -> ControlFlow<()> + Send + 'static,
+    ) {
+        lock(&self.sources).catalog.watcher = Some(Box::new(watcher));
     }
 
     /// Says that the guest is this one ELF file, running at the addresses that it was linked for.
