@@ -55,9 +55,10 @@ impl Table {
     }
 
     /// Boots Linux. Returns its log, and whether it found fault with the processor or failed on it.
-    fn boot(&self, kernel: &Kernel) -> (String, bool) {
+    fn boot(&self, kernel: &Kernel, parameters: &str) -> (String, bool) {
         let run = Vm::linux(kernel)
-            .args(["--accel", "soft", "--cmdline", "cryptomgr.notests", "--allow-inconsistent"])
+            .args(["--accel", "soft", "--allow-inconsistent", "--cmdline"])
+            .arg(format!("cryptomgr.notests oops=panic {parameters}"))
             .args(self.arguments())
             .shell(
                 "trap 'dmesg -r' USR1; grep -qw xsave /proc/cpuinfo && kill -USR1 $$ || dmesg -r",
@@ -151,7 +152,9 @@ fn judge(kernel: &Kernel, seeds: impl IntoIterator<Item = u64>) -> BTreeMap<Stri
         let case = format!("seed {seed}: {}\n{errors:?}", table.arguments().join(" "));
         assert_eq!(table.is_refused(), !errors.is_empty(), "{case}");
 
-        let (log, objects) = table.boot(kernel);
+        // After this warning Linux may overrun its buffers, and then hang.
+        let overruns = errors.iter().any(|(rule, _)| rule == "component-size");
+        let (log, objects) = table.boot(kernel, if overruns { "panic_on_warn=1" } else { "" });
         let is_loud = |(rule, _): &(String, String)| !QUIET_RULES.contains(&rule.as_str());
         let Some(first) = errors.first() else {
             assert!(!objects, "Linux objects to a table that passed\n{case}\n{log}");
@@ -170,7 +173,7 @@ fn judge(kernel: &Kernel, seeds: impl IntoIterator<Item = u64>) -> BTreeMap<Stri
         let mut registers = table.registers();
         registers.retain(|at, _| ["0x0.", "0x7.", "0xd."].iter().any(|leaf| at.starts_with(leaf)));
         if booted.insert(registers) {
-            let (log, objects) = table.boot(kernel);
+            let (log, objects) = table.boot(kernel, "");
             assert!(!objects, "Linux objects to the mended table\n{case}\n{log}");
             perf::assert_clean_log(&log);
         }
