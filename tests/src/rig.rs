@@ -69,6 +69,7 @@ pub fn run_on_hardware_kvm(
         for folder in ["/proc", "/sys", "/dev", "/run", "/root", "/tmp"] {
             archive.folder(folder.as_ref())?;
         }
+        archive.folder(scratch.path())?;
         archive.program("/bin/busybox", &busybox)?;
         archive.program("/usr/bin/perf", &perf)?;
         archive.program("/usr/bin/perfvisor", &stripped)?;
