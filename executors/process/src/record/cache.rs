@@ -12,7 +12,7 @@ use super::log::{Entry, Exit};
 use super::trace::{self, Builder, CHECK_SIZE, HLT, LINK_SIZE, Place, Point, Successor};
 use crate::mapping::{Mapper, read_page};
 use crate::memory::{EXECUTE, Space, TABLE_PAGES, TABLE_SHIFT};
-use crate::stub::layout::{CODE, LOG, Region, SPILLS, TARGETS};
+use crate::stub::layout::{CODE, HUGE_PAGE, LOG, Region, SPILLS, TARGETS};
 use crate::stub::{Call, Slot};
 
 /// A miss costs as much as translating about this many traces, so that many are made ahead.
@@ -22,6 +22,8 @@ const LARGEST_CODE: u32 = 1 << 18;
 const MOST_EXITS: usize = 1 << 10;
 /// The most pages of guest code that are copied.
 const MOST_PAGES: usize = 1 << 14;
+/// How much of a huge page the code fills before it asks for one.
+const WORTH_HUGE: u64 = 1 << 17;
 const LONGEST_INSTRUCTION: usize = 15;
 /// A HLT, at which every chain of checks ends.
 const NO_TARGET: u32 = CODE.start as u32;
@@ -64,8 +66,9 @@ enum Target {
 
 pub struct Translations {
     pub(super) region: Region,
-    /// A buffer for the log.
+    /// Buffers for the end of the log, and for a piece of the rest.
     pub(super) entries: Vec<Entry>,
+    pub(super) older: Vec<Entry>,
     builder: Builder,
     pages: BTreeMap<u64, Page>,
     traces: Vec<Trace>,
@@ -85,6 +88,7 @@ impl Translations {
         Self {
             region,
             entries: Vec::new(),
+            older: Vec::new(),
             builder: Builder::new(),
             pages: BTreeMap::new(),
             traces: Vec::new(),
@@ -203,6 +207,11 @@ impl Translations {
         slot.write(self.end.into(), &self.builder.code);
         if trace.has_check {
             slot.write(trace::bucket(trace.rip), self.region.at(self.end.into()).as_bytes());
+        }
+        // A large program's code outruns the host's instruction TLB.
+        let [old, new] = [self.end, self.builder.position()].map(|end| u64::from(end) - WORTH_HUGE);
+        if old / HUGE_PAGE != new / HUGE_PAGE {
+            slot.make_huge(new / HUGE_PAGE * HUGE_PAGE);
         }
         self.end = self.builder.position();
         self.traces.push(trace);

@@ -8,12 +8,12 @@ use crate::stub::layout::LOG;
 /// An entry takes one slot for each this many instructions, so that slots bound instructions too.
 const SLOT_INSTRUCTIONS: u8 = 16;
 /// With less room than this, the engine runs up to the overflow.
-const FEWEST_SLOTS: u64 = 16;
+const FEWEST_SLOTS: u64 = 256;
 
 /// One way out of a trace, and all that the trace has retired by then, as a constant.
 ///
 /// From the bottom it has the instructions, the branches not taken, whether it is a taken branch,
-/// whether a conditional one, and the exit's number. The slots that it skips stay zero.
+/// whether a conditional one, and the exit's number. Its further slots hold zero.
 #[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(transparent)]
 pub struct Entry(pub u32);
@@ -74,14 +74,19 @@ pub fn room(room: &Events, retired: &Events) -> Option<usize> {
     limits.into_iter().min().filter(|&slots| slots >= FEWEST_SLOTS).map(|slots| slots as usize)
 }
 
-/// Adds up `entries`, and the instructions and the branches not taken that came after them.
-pub fn count(entries: &[Entry], (instructions, not_taken): (u8, u8), events: &mut Events) {
-    let mut sums = [u32::from(instructions), u32::from(not_taken), 0, 0];
+/// Adds up `entries`, of which there are at most a logful.
+pub fn count(entries: &[Entry], events: &mut Events) {
+    // Each field is the difference of two of these sums, which saves shifting every entry.
+    let (mut six, mut nine, mut ten, mut eleven) = (0u32, 0u32, 0u32, 0u32);
     for &Entry(bits) in entries {
-        let fields = [bits & 63, bits >> 6 & 7, bits >> 9 & 1, bits >> 10 & 1];
-        sums = std::array::from_fn(|n| sums[n].wrapping_add(fields[n]));
+        six = six.wrapping_add(bits & 0x3F);
+        nine = nine.wrapping_add(bits & 0x1FF);
+        ten = ten.wrapping_add(bits & 0x3FF);
+        eleven = eleven.wrapping_add(bits & 0x7FF);
     }
-    let [instructions, not_taken, taken, conditional] = sums.map(u64::from);
+    let [six, nine, ten, eleven] = [six, nine, ten, eleven].map(u64::from);
+    let (instructions, not_taken) = (six, (nine - six) >> 6);
+    let (taken, conditional) = ((ten - nine) >> 9, (eleven - ten) >> 10);
     events.instructions += instructions;
     events.branches += not_taken + taken;
     events.taken_branches += taken;
@@ -99,16 +104,7 @@ pub fn record(
         return;
     }
     let exit = |&entry: &Entry| exit(entry).filter(|_| entry != Entry::NONE);
-    // Unless returns take records off again, only the last stackful stays.
-    let mut first = 0;
-    if !pmu.call_stack_mode() {
-        let is_recorded = |&n: &usize| {
-            exit(&entries[n])
-                .and_then(|it| it.kind)
-                .is_some_and(|kind| pmu.records(Ring::User, kind))
-        };
-        first = (0..entries.len()).rev().filter(is_recorded).nth(pmu.lbr_depth()).unwrap_or(0);
-    }
+    let first = first_that_matters(entries, exit, pmu).unwrap_or(0);
     let mut exits = entries[first..].iter().filter_map(exit).peekable();
     while let Some(Exit { from, kind, .. }) = exits.next() {
         if let Some(kind) = kind {
@@ -116,4 +112,21 @@ pub fn record(
             pmu.record(&Branch { from, to, kind, from_ring: Ring::User, to_ring: Ring::User });
         }
     }
+}
+
+/// Unless returns take records off again, only the last stackful stays. `None` if that may begin
+/// before `entries`.
+pub fn first_that_matters(
+    entries: &[Entry],
+    exit: impl Fn(&Entry) -> Option<Exit>,
+    pmu: &Vpmu,
+) -> Option<usize> {
+    if !pmu.is_recording() {
+        return Some(entries.len());
+    }
+    let is_recorded = |&n: &usize| {
+        exit(&entries[n]).and_then(|it| it.kind).is_some_and(|kind| pmu.records(Ring::User, kind))
+    };
+    let mut newest_first = (0..entries.len()).rev().filter(is_recorded);
+    if pmu.call_stack_mode() { None } else { newest_first.nth(pmu.lbr_depth()) }
 }

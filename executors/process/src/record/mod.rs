@@ -10,6 +10,8 @@ mod cache;
 mod log;
 mod trace;
 
+use std::ops::Range;
+
 use executor::bits::gpr::{R11, RAX, RSP};
 use executor::bits::seg::GS;
 use executor::paging::is_canonical;
@@ -25,7 +27,7 @@ use crate::stub::Slot;
 use crate::stub::layout::{LOG, SPILLS};
 
 /// Where the address of the last x87 instruction lies in its image.
-const FIP: std::ops::Range<usize> = 8..16;
+const FIP: Range<usize> = 8..16;
 
 /// What the guest had in the registers that translated code takes over.
 #[derive(Clone, Copy)]
@@ -76,15 +78,12 @@ impl Translations {
     ) -> Option<Stop> {
         let point = self.point_at(state.rip)?;
         let mut spills = [0u64; LOG_POINTER + 1];
-        slot.take(SPILLS.start, spills.as_mut_bytes());
+        slot.read(SPILLS.start, spills.as_mut_bytes());
         let pointer = if point.has_guests_r11 { spills[LOG_POINTER] } else { state.gpr[R11] };
         let length = pointer.wrapping_sub(self.region.at(lent.log_start));
-        // The last entry may step over the end, and the next may have been written already.
-        let room = LOG.end - lent.log_start;
-        (length <= room + 4 * Entry::MOST_SLOTS).then_some(())?;
-        self.entries.resize((length + 4).min(room) as usize / 4, Entry::NONE);
-        slot.take(lent.log_start, self.entries.as_mut_bytes());
-        self.entries.truncate(length as usize / 4);
+        (length <= LOG.end - lent.log_start).then_some(())?;
+        let log = lent.log_start..lent.log_start + (length & !3);
+        self.read_log(slot, log, recording);
 
         state.rip = if point.place == Place::TargetInRax { state.gpr[RAX] } else { point.rip };
         let spilled = point.spilled | u16::from(!point.has_guests_r11) << R11;
@@ -114,9 +113,31 @@ impl Translations {
             (state.rip, last_target, stop) = (exit.from, exit.trace, Stop::Instruction);
             unlogged = (entry.instructions().saturating_sub(1), entry.not_taken());
         }
-        log::count(&self.entries, unlogged, &mut recording.retired);
+        let unlogged = Entry::new(0, unlogged.0, unlogged.1, None);
+        log::count(&self.entries, &mut recording.retired);
+        log::count(&[unlogged], &mut recording.retired);
         log::record(&self.entries, last_target, |entry| self.exit(entry), recording.pmu);
         Some(stop)
+    }
+
+    /// Reads as much of the end of `log` as the LBRs need, and only counts the rest. That goes
+    /// through a buffer which stays in the host's nearest cache.
+    fn read_log(&mut self, slot: &Slot, log: Range<u64>, recording: &mut Recording) {
+        const CHUNK: u64 = 8192;
+        let read = |entries: &mut Vec<Entry>, range: Range<u64>| {
+            entries.resize((range.end - range.start) as usize / 4, Entry::NONE);
+            slot.read(range.start, entries.as_mut_bytes());
+        };
+        let tail = log.end.saturating_sub(CHUNK).max(log.start);
+        read(&mut self.entries, tail..log.end);
+        let exit = |&entry: &Entry| self.exit(entry).filter(|_| entry != Entry::NONE);
+        if log::first_that_matters(&self.entries, exit, recording.pmu).is_none() {
+            return read(&mut self.entries, log);
+        }
+        for start in (log.start..tail).step_by(CHUNK as usize) {
+            read(&mut self.older, start..tail.min(start + CHUNK));
+            log::count(&self.older, &mut recording.retired);
+        }
     }
 
     fn recover_x87_pointer(&mut self, state: &mut CpuState) {

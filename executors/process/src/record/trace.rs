@@ -335,6 +335,9 @@ impl Builder {
         let entry = Entry::new(self.first_exit + self.exits.len(), instructions, not_taken, kind);
         self.exits.push(Exit { trace: trace.unwrap_or(rip), from: rip, kind });
         self.emit(&[&[0x41, 0xC7, 0x03], &entry.0.to_le_bytes()]); // mov dword [r11], entry
+        for slot in 1..entry.slots() {
+            self.emit(&[&[0x41, 0xC7, 0x43, 4 * slot], &Entry::NONE.0.to_le_bytes()]);
+        }
         entry
     }
 

@@ -8,6 +8,8 @@ pub const MAPPABLE: Range<u64> = 0x1_0000..0x7FFF_FFFF_F000;
 /// The stub's own region is this large, and as much aligned.
 pub const REGION_SIZE: u64 = 1 << 30;
 
+pub const HUGE_PAGE: u64 = 2 << 20;
+
 // Offsets in the region. From `SCRIPT` on, they are also those in the stub's slot of the mailbox.
 /// The program, after its ELF headers.
 pub const PROGRAM: Range<u64> = 0x100..0x1000;

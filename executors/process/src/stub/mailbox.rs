@@ -2,55 +2,69 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use rustix::mm::{Advice, madvise};
-use vm_memory::{Bytes, FileOffset, MmapRegion, VolatileMemory};
+use rustix::mm::{MapFlags, ProtFlags, mmap};
+use vm_memory::{MmapRegion, VolatileMemory, VolatileSlice};
 use zerocopy::IntoBytes;
 
-use super::layout::{SCRIPT, SLOT_SIZE};
+use super::layout::{HUGE_PAGE, SCRIPT, SLOT_SIZE};
 use super::script::{Header, Script};
 
 /// One slot, by the offsets of [`layout`](super::layout). Nothing that is read from it is trusted.
-pub struct Slot(MmapRegion);
+pub struct Slot {
+    /// A mapping in which the slot lies at the address of a huge page, after `padding`.
+    room: MmapRegion,
+    padding: usize,
+}
 
 impl Slot {
-    pub fn open(mailbox: &Arc<File>, slot: usize) -> Result<Self> {
-        let place = FileOffset::from_arc(mailbox.clone(), slot as u64 * SLOT_SIZE);
-        let (protection, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED);
-        let mapping = MmapRegion::build(Some(place), SLOT_SIZE as usize, protection, flags);
-        mapping.map(Self).context("cannot map a stub's mailbox")
+    #[allow(unsafe_code, reason = "vm-memory cannot align a mapping")]
+    pub fn open(mailbox: &File, slot: usize) -> Result<Self> {
+        const FAILURE: &str = "cannot map a stub's mailbox";
+        let room = MmapRegion::new((SLOT_SIZE + HUGE_PAGE) as usize).context(FAILURE)?;
+        let padding = room.as_ptr().align_offset(HUGE_PAGE as usize);
+        let (start, offset) = (room.as_ptr().wrapping_add(padding).cast(), slot as u64 * SLOT_SIZE);
+        let (protection, flags) =
+            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+        // SAFETY: the range lies in the room, which is ours and which nothing uses yet.
+        unsafe { mmap(start, SLOT_SIZE as usize, protection, flags, mailbox, offset) }
+            .context(FAILURE)?;
+        Ok(Self { room, padding })
+    }
+
+    fn slice(&self, offset: u64, length: usize) -> VolatileSlice<'_> {
+        assert!(offset + length as u64 <= SLOT_SIZE);
+        self.room
+            .get_slice(self.padding + offset as usize, length)
+            .expect("the slot is in the room")
     }
 
     pub fn read(&self, offset: u64, bytes: &mut [u8]) {
-        let slice = self.0.as_volatile_slice();
-        slice.read_slice(bytes, offset as usize).expect("the range is in the slot");
+        self.slice(offset, bytes.len()).copy_to(bytes);
     }
 
     pub fn write(&self, offset: u64, bytes: &[u8]) {
-        let slice = self.0.as_volatile_slice();
-        slice.write_slice(bytes, offset as usize).expect("the range is in the slot");
+        self.slice(offset, bytes.len()).copy_from(bytes);
     }
 
-    /// Reads bytes, and leaves zeros in their place.
-    pub fn take(&self, offset: u64, bytes: &mut [u8]) {
-        static ZEROS: [u8; 1 << 14] = [0; _];
-        for (at, chunk) in (offset..).step_by(ZEROS.len()).zip(bytes.chunks_mut(ZEROS.len())) {
-            self.read(at, chunk);
-            self.write(at, &ZEROS[..chunk.len()]);
-        }
+    /// Asks for a huge page at `offset`, where something must have been written. Kernels before 6.1
+    /// refuse, which costs only speed.
+    pub fn make_huge(&self, offset: u64) {
+        const MADV_COLLAPSE: i32 = 25;
+        self.advise(offset..offset + HUGE_PAGE, MADV_COLLAPSE);
     }
 
     /// Gives the pages of `range` back to the host. They then read as zeros.
-    #[allow(unsafe_code, reason = "madvise takes a raw pointer")]
     pub fn erase(&self, range: Range<u64>) {
-        assert!(range.start <= range.end && range.end <= SLOT_SIZE);
-        let (start, length) =
-            (self.0.as_ptr().wrapping_add(range.start as usize), range.end - range.start);
+        assert!(self.advise(range, libc::MADV_REMOVE), "a memfd can have holes");
+    }
+
+    #[allow(unsafe_code, reason = "madvise takes a raw pointer")]
+    fn advise(&self, range: Range<u64>, advice: i32) -> bool {
+        let slice = self.slice(range.start, (range.end - range.start) as usize);
         // SAFETY: the range lies in this mapping, to which no reference points.
-        let result = unsafe { madvise(start.cast(), length as usize, Advice::LinuxRemove) };
-        result.expect("a memfd can have holes");
+        unsafe { libc::madvise(slice.ptr_guard_mut().as_ptr().cast(), slice.len(), advice) == 0 }
     }
 
     /// Puts `script` where the stub will find it.
