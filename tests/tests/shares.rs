@@ -99,12 +99,17 @@ fn a_host_process_counts_exactly_and_is_fair_to_code_that_blocks() {
         .step("every", "perf record -N -e instructions:u -c 1000003 -b -o every.data ./counted_loop 90000000")
         .step("taken", "perf record -N -e r20c4:u -c 200003 -j any,u,save_type -o taken.data ./branches 4000")
         .step("chains", "taskset 1 perf record -e cycles:u -c 200003 --call-graph lbr -o chains.data ./chains 2000")
+        .step("execs", "perf stat -e instructions:u sh -c 'for n in $(seq 300); do /bin/true; done'")
         .step("unknown", "perf stat -e r412e,r412e:u true")
         .run();
     perf::assert_blocking_is_fair(&run.step("blocking"));
     perf::assert_exact_counts(&run.step("stat"), &perf::LOOP_EVENTS);
     let counts = perf::stat_count(&run.step("long").stderr(), "instructions:u");
     assert_eq!(counts[1] - counts[0], 90_000_000 * perf::LOOP_EVENTS[0].1);
+    // Short programs share the engine's translations, where each would make its own in a stub.
+    run.step("execs").success();
+    let stats = Stats::read(scratch.join("stats.json"));
+    assert!(stats.get("exits/translation") < 15_000.0, "{stats}");
     let samples = PerfData::read(scratch.join("every.data")).unwrap().samples.len();
     assert!(samples.abs_diff(720) <= 7, "{samples} samples of 720");
     perf::assert_true_branches(&branches, &scratch.join("taken.data"), 32);

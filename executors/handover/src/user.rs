@@ -124,7 +124,10 @@ impl UserHandover {
             UserExit::Trapped | UserExit::UnfitPage => self.is_trapped = true,
             UserExit::Refused => self.user.payoff.refuse(root),
         }
-        self.user.payoff.ran_natively(root, stretch.ticks, stretch.overhead);
+        // Code that has just been translated is slow to start, and that time is no gain.
+        let work =
+            if is_recorded { stretch.ticks.min(retired.instructions) } else { stretch.ticks };
+        self.user.payoff.ran_natively(root, work, stretch.overhead);
         cpu.engine.fence_code();
         self.engine.take_over(cpu, false, stats);
         stats.native_ticks += stretch.ticks;

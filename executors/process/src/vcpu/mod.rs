@@ -241,7 +241,7 @@ struct Times {
     limit: Option<u64>,
     guest: u64,
     preempted: u64,
-    /// Spent on translating, which the engine would have had to do as well.
+    /// Spent on translating. The engine would have had to do most of that as well.
     invested: u64,
 }
 
@@ -286,7 +286,7 @@ impl UserExecutor for ProcessVcpu {
             }
         };
         let Times { guest, preempted, invested, .. } = times;
-        let overhead = host_tsc().saturating_sub(start + guest + preempted + invested);
+        let overhead = host_tsc().saturating_sub(start + guest + preempted + invested / 8 * 7);
         Ok(UserStretch { ticks: guest, overhead, exit })
     }
 }
