@@ -130,26 +130,33 @@ impl Core<'_> {
         let Core { engine, pmu, .. } = self;
         let (frame, tally) = (&engine.tlb.tables().frame, &mut engine.tally);
         let (log, targets) = (&frame.log[1..=length], &frame.log_targets[1..=length]);
-        let branches = u64::from(log.iter().map(|logged| logged.branches()).sum::<u32>());
+        let sum = |of: fn(Logged) -> u32| {
+            u64::from(log.iter().fold(0, |sum: u32, &logged| sum.wrapping_add(of(logged))))
+        };
+        let branches = sum(Logged::branches);
         tally.branches += branches;
         if tally.counts_branches {
-            let count = |kind| log.iter().filter(|logged| logged.kind_bits() == kind).count();
-            let taken = (length - count(Logged::ONWARD)) as u64;
+            let taken = sum(|logged| u32::from(logged.kind_bits() != Logged::ONWARD));
+            let taken_conditional =
+                sum(|logged| u32::from(logged.kind_bits() == BranchKind::Conditional as u32));
             tally.taken_branches += taken;
-            tally.conditional_branches +=
-                branches - taken + count(BranchKind::Conditional as u32) as u64;
+            tally.conditional_branches += branches - taken + taken_conditional;
         }
         if !tally.recording {
             return;
         }
-        let ring = tally.ring;
-        // Unless returns take records off again, only the last stackful stays.
-        let mut first = 0;
-        if length > pmu.lbr_depth() && !pmu.call_stack_mode() && !engine.tap.is_open() {
+        let (ring, mut first) = (tally.ring, 0);
+        if !engine.tap.is_open() {
             let kinds = Logged::KINDS.iter().filter(|&&kind| pmu.records(ring, kind));
             let recorded = kinds.fold(0, |all, &kind| all | 1 << kind as u32);
-            let is_recorded = |&n: &usize| recorded >> log[n].kind_bits() & 1 != 0;
-            first = (0..length).rev().filter(is_recorded).nth(pmu.lbr_depth()).unwrap_or(0);
+            if recorded == 0 {
+                return;
+            }
+            // Unless returns take records off again, only the last stackful stays.
+            if length > pmu.lbr_depth() && !pmu.call_stack_mode() {
+                let is_recorded = |&n: &usize| recorded >> log[n].kind_bits() & 1 != 0;
+                first = (0..length).rev().filter(is_recorded).nth(pmu.lbr_depth()).unwrap_or(0);
+            }
         }
         // A loop within one page would be searched back to its start.
         let mut page = match log[first..].iter().any(|logged| logged.is_far()) {
