@@ -4,8 +4,9 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
+use perfvisor_tests::builtin::Stats;
 use perfvisor_tests::rig::{self, Archive};
-use perfvisor_tests::{Kernel, Missing, Scratch, Series, host, need, perf, tool};
+use perfvisor_tests::{Kernel, Missing, Scratch, Series, host, need, perf, stubs, tool};
 
 use crate::support::{Saved, ctl, lbrs, perfvisor, serve, stop};
 
@@ -89,6 +90,37 @@ fn perf_records_true_call_chains_across_moves() {
     }
     assert!(!console.contains("status"), "perf had finished before the last move\n{console}");
     check_results(&scratch, &(console + &vm.wait().success().stdout()));
+}
+
+#[test]
+fn hot_code_in_a_stub_sees_the_guests_processor_after_a_restore() {
+    let (kernel, scratch) = (need!(Kernel::find(Series::V6_12)), Scratch::new());
+    let (busybox, _) = (need!(tool("busybox")), need!(stubs()));
+    let program = scratch.compile("native.c", &["-O2", "-mxsave", "-lm"]);
+    let init = "#!/bin/busybox sh
+        /bin/busybox mount -t sysfs sys /sys
+        while /bin/native identity 32; do echo passed; done; echo failed; /bin/busybox poweroff -f";
+    let mut archive = Archive::create(&scratch.join("initrd")).unwrap();
+    archive.file("/init", init.as_bytes()).unwrap();
+    archive.folder("/sys".as_ref()).unwrap();
+    archive.program("/bin/busybox", &busybox).unwrap();
+    archive.program("/bin/native", &program).unwrap();
+    archive.finish().unwrap();
+
+    let boot = perfvisor(&scratch, "--accel soft --cpus 2 --memory 256M --initrd initrd");
+    let mut vm = serve(&scratch, boot.args(["--cmdline", CMDLINE, "--kernel"]).arg(kernel.image()));
+    for _ in 0..2 {
+        vm.wait_for("passed");
+        ctl(&scratch, "snapshot linux").success();
+        assert!(!stop(vm).contains("failed"));
+        let restore = "--restore linux --accel process --stats-json stats.json";
+        vm = serve(&scratch, perfvisor(&scratch, restore));
+        // The first may have been nearly done.
+        vm.wait_for("passed\r\npassed");
+    }
+    assert!(!stop(vm).contains("failed"));
+    let stats = Stats::read(scratch.join("stats.json"));
+    assert!(stats.get("native_seconds") > 0.01, "{stats}");
 }
 
 #[test]
