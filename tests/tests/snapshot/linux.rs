@@ -99,7 +99,7 @@ fn hot_code_in_a_stub_sees_the_guests_processor_after_a_restore() {
     let program = scratch.compile("native.c", &["-O2", "-mxsave", "-lm"]);
     let init = "#!/bin/busybox sh
         /bin/busybox mount -t sysfs sys /sys
-        while /bin/native identity 32; do echo passed; done; echo failed; /bin/busybox poweroff -f";
+        while /bin/native identity 32 > /sum; do echo passed; done; echo failed; /bin/busybox poweroff -f";
     let mut archive = Archive::create(&scratch.join("initrd")).unwrap();
     archive.file("/init", init.as_bytes()).unwrap();
     archive.folder("/sys".as_ref()).unwrap();
