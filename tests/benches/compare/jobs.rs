@@ -257,7 +257,8 @@ impl Workshop {
 
     /// A VM that runs `job` behind `wrapper`, in which DATA stands for the file of its samples.
     pub fn guest(&self, job: &Job, options: &str, wrapper: &str) -> Vm {
-        let vm = Vm::linux(&self.kernel).dir(self.scratch.path()).args(options.split(' '));
+        let vm = Vm::new().arg("--kernel").arg(self.kernel.image());
+        let vm = vm.dir(self.scratch.path()).args(options.split(' '));
         self.with_job(vm, job, wrapper)
     }
 

@@ -75,9 +75,7 @@ impl Subject<'_> {
 
     /// Each edge's share of the counts, as BOLT has them once it has read `NAME.fdata`.
     fn edges(&self, name: &str) -> HashMap<Edge, f64> {
-        self.llvm(&format!(
-            "llvm-bolt program -data {name}.fdata -w {name}.yaml -o /dev/null"
-        ));
+        self.llvm(&format!("llvm-bolt program -data {name}.fdata -w {name}.yaml -o /dev/null"));
         let yaml = self.scratch.read(format!("{name}.yaml"));
         let mut words = yaml.split([' ', '\n', ',']).filter(|word| !word.is_empty());
         let (mut function, mut block, mut successor, mut last) = ("", "", None, "");
