@@ -55,12 +55,7 @@ impl Accelerator {
         }
     }
 
-    /// Whether guest code runs on the host's processor, where nothing is recorded.
-    pub fn runs_natively(&self) -> bool {
-        matches!(self, Self::Kvm { .. } | Self::Process { .. })
-    }
-
-    /// Whether the guest's kernel does too, and writes RAM without the engine's seeing it.
+    /// Whether the guest's kernel runs on the host's processor, and writes RAM without the engine's seeing it.
     pub fn is_kvm(&self) -> bool {
         matches!(self, Self::Kvm { .. })
     }
