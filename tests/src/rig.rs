@@ -19,14 +19,15 @@ use crate::{Kernel, Missing, Output, Scratch, Vm, host, perfvisor, tool};
 const LIMIT: Duration = Duration::from_secs(1500);
 
 const KVM_MODULES: [&str; 3] =
-    ["virt/lib/irqbypass.ko.xz", "arch/x86/kvm/kvm.ko.xz", "arch/x86/kvm/kvm-amd.ko.xz"];
+    ["virt/lib/irqbypass.ko", "arch/x86/kvm/kvm.ko", "arch/x86/kvm/kvm-amd.ko"];
 
 /// The rig's first process. The scratch folder comes back as an archive on the second serial port.
 const INIT: &str = r#"#!/bin/busybox sh
 /bin/busybox --install -s /bin
 export PATH=/bin:/usr/bin
 mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t devtmpfs dev /dev
-for module in /modules/*; do xzcat "$module" > /module.ko; insmod /module.ko; done
+unxz /modules/*.xz
+for module in /modules/*; do insmod "$module"; done
 cd "$(cat /folder)" && sh /script
 stty -F /dev/ttyS1 raw
 tar c . | gzip | cat > /dev/ttyS1
@@ -47,16 +48,26 @@ pub fn run_on_hardware_kvm(
     kernel: &Kernel,
     script: &str,
 ) -> Result<Output, Missing> {
-    let perf = tool("perf")?;
-    let image = kernel.image();
-    let script = |binary: &Path| {
-        format!("PERFVISOR='{}' KERNEL='{}'\n{script}", binary.display(), image.display())
-    };
-    if has_hardware_kvm() {
-        let mut shell = Command::new("sh");
-        return Ok(host(shell.args(["-c", &script(perfvisor())]).current_dir(scratch.path())));
+    if !has_hardware_kvm() {
+        return run_in_rig(scratch, kernel, "", script);
     }
+    tool("perf")?;
+    let script = with_paths(perfvisor(), kernel, script);
+    Ok(host(Command::new("sh").args(["-c", &script]).current_dir(scratch.path())))
+}
 
+fn with_paths(binary: &Path, kernel: &Kernel, script: &str) -> String {
+    format!("PERFVISOR='{}' KERNEL='{}'\n{script}", binary.display(), kernel.image().display())
+}
+
+/// As [`run_on_hardware_kvm`], but always in the rig, which boots `kernel` with these `parameters`.
+pub fn run_in_rig(
+    scratch: &Scratch,
+    kernel: &Kernel,
+    parameters: &str,
+    script: &str,
+) -> Result<Output, Missing> {
+    let (perf, image) = (tool("perf")?, kernel.image());
     let (qemu, busybox) = (tool("qemu-system-x86_64")?, tool("busybox")?);
     let files = Scratch::new();
     let (initrd, stripped) = (files.join("initrd"), files.join("perfvisor"));
@@ -64,7 +75,10 @@ pub fn run_on_hardware_kvm(
     let pack = || -> io::Result<()> {
         let mut archive = Archive::create(&initrd)?;
         archive.file("/init", INIT.as_bytes())?;
-        archive.file("/script", script("/usr/bin/perfvisor".as_ref()).as_bytes())?;
+        archive.file(
+            "/script",
+            with_paths("/usr/bin/perfvisor".as_ref(), kernel, script).as_bytes(),
+        )?;
         archive.file("/folder", scratch.path().as_os_str().as_bytes())?;
         for folder in ["/proc", "/sys", "/dev", "/run", "/root", "/tmp"] {
             archive.folder(folder.as_ref())?;
@@ -74,8 +88,10 @@ pub fn run_on_hardware_kvm(
         archive.program("/usr/bin/perf", &perf)?;
         archive.program("/usr/bin/perfvisor", &stripped)?;
         for (order, module) in KVM_MODULES.iter().enumerate() {
-            let bytes = fs::read(kernel.modules().join("kernel").join(module))?;
-            archive.file(format!("/modules/{order}"), &bytes)?;
+            let path = kernel.modules().join("kernel").join(module);
+            let packed = path.with_extension("ko.xz");
+            let (path, extension) = if packed.exists() { (packed, "ko.xz") } else { (path, "ko") };
+            archive.file(format!("/modules/{order}.{extension}"), &fs::read(path)?)?;
         }
         for folder in [&kernel.root().join("boot"), &kernel.modules(), scratch.path()] {
             archive.files_in(folder)?;
@@ -95,7 +111,7 @@ pub fn run_on_hardware_kvm(
         // If Linux took QEMU's TSC for unstable, KVM would keep adjusting it.
         .args([
             "-append",
-            "console=ttyS0 quiet panic=-1 tsc=reliable mitigations=off cryptomgr.notests",
+            &format!("console=ttyS0 quiet panic=-1 tsc=reliable mitigations=off cryptomgr.notests {parameters}"),
         ])
         .limit(LIMIT)
         .run();

@@ -61,6 +61,15 @@ impl Scratch {
         host(compiler.args(flags)).success();
         program
     }
+
+    /// As [`compile`](Self::compile), for a 32-bit Multiboot kernel.
+    #[track_caller]
+    pub fn compile_multiboot(&self, source: &str) -> PathBuf {
+        let flags = "-m32 -O1 -ffreestanding -fno-pie -fno-stack-protector -fno-toplevel-reorder \
+                     -mgeneral-regs-only -nostdlib -static -Wl,-Ttext-segment=0x100000,--build-id=none";
+        let flags: Vec<_> = flags.split_whitespace().collect();
+        self.compile(source, &flags)
+    }
 }
 
 impl Default for Scratch {

@@ -85,6 +85,32 @@ fn kvm_with_2_vcpus() {
     on_hardware_kvm(2);
 }
 
+/// Its KVM answers RDPMC, and its processor is AMD's. It is told to withdraw AES, as for an erratum.
+/// It cannot start a second CPU while QEMU counts time in instructions.
+#[test]
+fn linux_6_1_as_the_host_runs_guests_without_a_pmu_and_names_a_kernel_for_the_rest() {
+    let (kernel, scratch) = (need!(Kernel::find(Series::V6_1)), Scratch::new());
+    scratch.compile_multiboot("bare_metal.c");
+    let script = [
+        recording("doctor", "$PERFVISOR doctor"),
+        recording("lbr", "$PERFVISOR --accel kvm --vpmu lbr --kernel $KERNEL --timeout 1"),
+        recording("plain", "$PERFVISOR -v --accel kvm --kernel $KERNEL --timeout 0.01"),
+        recording(
+            "probe",
+            "$PERFVISOR --accel kvm --kernel bare_metal --cmdline probe --timeout 1",
+        ),
+    ];
+    need!(rig::run_in_rig(&scratch, &kernel, "clearcpuid=aes maxcpus=1", &script.concat()));
+    let step = |name| recorded(scratch.path(), name);
+    let doctor = step("doctor");
+    let withheld = doctor.stdout().lines().any(|l| l.contains("withheld") && l.contains(" AES"));
+    assert!(withheld, "{doctor}");
+    doctor.stdout_has("a newer kernel, such as 6.12");
+    step("lbr").exits(125).stderr_has("a newer kernel, such as 6.12");
+    step("plain").exits(124).stderr_has(" vdso32=0");
+    step("probe").exits(1).stdout_has("APIC off 0x0\nAPIC on 0x1\nhypercall 0xfffffc18\n");
+}
+
 /// An XSAVES or XRSTORS of the LBRs in a native stretch ends the run with status 125.
 fn with_the_stand_in(series: Series, cpus: &str) {
     let (kernel, _) = (need!(Kernel::find(series)), need!(tool("perf")));

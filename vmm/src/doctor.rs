@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::{Context, Result};
-use cpuid::{Feature, Features};
+use cpuid::{Feature, Features, PmuModel};
 use engine::{Exception, Translation};
 use kvm::{HostKvm, Outcome};
 use process::HostProcess;
@@ -55,16 +55,22 @@ fn report(out: &mut impl Write) -> io::Result<()> {
         }
     };
     describe(out, &host)?;
-    match host.weakness() {
-        None => match trial::vouch_for(&host) {
-            Ok(()) => writeln!(out, "\n--accel auto picks kvm."),
-            Err(reason) => writeln!(out, "\n--accel auto picks {otherwise}: {reason:#}."),
-        },
-        Some(weakness) => writeln!(
+    let with_lbrs = "lbr".parse().map_err(io::Error::other)?;
+    match (host.weakness(&PmuModel::default()), host.weakness(&with_lbrs)) {
+        (Some(weakness), _) => writeln!(
             out,
             "\n--accel auto picks {otherwise}: {weakness}.\n\
              --accel kvm can still run the built-in guest, but not Linux."
         ),
+        (None, Some(weakness)) => writeln!(
+            out,
+            "\nFor a guest with LBRs, --accel auto takes {otherwise}: {weakness}.\n\
+             --accel kvm can still run Linux without --vpmu."
+        ),
+        (None, None) => match trial::vouch_for(&host) {
+            Ok(()) => writeln!(out, "\n--accel auto picks kvm."),
+            Err(reason) => writeln!(out, "\n--accel auto picks {otherwise}: {reason:#}."),
+        },
     }
 }
 

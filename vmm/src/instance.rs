@@ -32,8 +32,8 @@ struct Services {
 
 impl Instance {
     /// There is a `link` if the guest runs a COMMAND.
-    pub fn boot(config: &MachineConfig, boot: Boot, link: Option<CommandLink>) -> Result<Self> {
-        let mut machine = Machine::new(config.spec(), &boot)?;
+    pub fn boot(config: &MachineConfig, mut boot: Boot, link: Option<CommandLink>) -> Result<Self> {
+        let mut machine = Machine::new(config.spec(), &mut boot)?;
         let services = attach(&mut machine, config, Some(&boot.kernel), link)?;
         Ok(Self { machine, has_files_to_write: false, services })
     }

@@ -186,11 +186,6 @@ impl LocalApic {
         std::mem::take(&mut self.nmi_pending)
     }
 
-    /// Takes back an NMI that the CPU took and has not delivered.
-    pub fn return_nmi(&mut self) {
-        self.nmi_pending = true;
-    }
-
     /// Whether an INIT waits for the CPU.
     pub fn has_init(&self) -> bool {
         self.init_pending

@@ -43,9 +43,6 @@ pub trait NativePlatform: Platform {
 
     /// When the next [`poll`](Platform::poll) is needed, by the machine's clock.
     fn timer_deadline(&self) -> Option<u64>;
-
-    /// Latches again an NMI that was taken and could not be delivered.
-    fn return_nmi(&mut self);
 }
 
 /// One unbroken piece of native execution.
@@ -63,7 +60,8 @@ pub struct Stretch {
 pub enum NativeExit {
     /// Native execution can go on.
     Served,
-    /// The next instruction is for the engine: it uses a PMU MSR, or KVM failed to emulate it.
+    /// The next instruction is for the engine: it uses a PMU MSR, KVM failed to emulate it, or an
+    /// event is pending that only the engine can deliver.
     Trapped,
     /// A HLT ran.
     Halted,

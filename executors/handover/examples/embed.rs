@@ -199,10 +199,6 @@ impl NativePlatform for Board {
     fn timer_deadline(&self) -> Option<u64> {
         None
     }
-
-    fn return_nmi(&mut self) {
-        self.nmi = true;
-    }
 }
 
 /// One sample, as the guest reported it, and how it came about.

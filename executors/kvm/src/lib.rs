@@ -11,11 +11,12 @@ mod vm;
 use std::io;
 
 use anyhow::{Result, anyhow, ensure};
-use cpuid::{Feature, Features, Registers};
+use cpuid::{Feature, Features, PmuModel, Registers};
 use executor::Exception;
 use kvm_bindings::{
     KVM_CAP_EXIT_ON_EMULATION_FAILURE, KVM_CAP_IMMEDIATE_EXIT, KVM_CAP_SYNC_REGS,
-    KVM_CAP_VCPU_ATTRIBUTES, KVM_CAP_X86_MSR_FILTER, KVM_MAX_CPUID_ENTRIES, Msrs, kvm_msr_entry,
+    KVM_CAP_VCPU_ATTRIBUTES, KVM_CAP_X86_MSR_FILTER, KVM_MAX_CPUID_ENTRIES, Msrs, kvm_cpuid_entry2,
+    kvm_msr_entry,
 };
 use kvm_ioctls::Kvm;
 
@@ -59,8 +60,10 @@ impl HostKvm {
             let is_present = kvm.check_extension_raw(capability.into()) > 0;
             ensure!(is_present, "this host's KVM lacks {name}, which Linux 5.16 has");
         }
-        let mut features = features(&kvm)?;
-        let findings = probe::run(&kvm, features)?;
+        let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?;
+        let offer = |is_native| features(processor_features(), supported.as_slice(), is_native);
+        let findings = probe::run(&kvm, offer(false))?;
+        let mut features = offer(findings.native_ring_0);
         if matches!(findings.xsaves, Outcome::Exception(_)) {
             features = features.without(Feature::Xsaves);
         }
@@ -70,21 +73,31 @@ impl HostKvm {
         Ok(Self { kvm, features, findings })
     }
 
-    /// Why a guest that spends time in its kernel, as Linux does, should not use this KVM.
-    pub fn weakness(&self) -> Option<&'static str> {
+    /// Why a guest with this PMU that spends time in its kernel, as Linux does, should not use this KVM.
+    pub fn weakness(&self, pmu: &PmuModel) -> Option<&'static str> {
         if !self.findings.native_ring_0 {
             Some("this host's KVM emulates ring 0, slowly and only in part")
         } else if !self.findings.sees_page_table_writes {
             Some(
                 "this host's KVM has no nested paging, so it misses the engine's page-table writes",
             )
-        } else if !self.findings.shows_lbr {
+        } else if pmu.has_lbr() && !self.findings.shows_lbr {
             Some("this host's KVM takes Architectural LBR out of the guest's CPUID")
-        } else if self.findings.rdpmc != Outcome::Exception(Exception::GP) {
-            Some("this host's KVM answers RDPMC from counters of its own")
+        } else if pmu.has_counters() && self.findings.rdpmc != Outcome::Exception(Exception::GP) {
+            Some(
+                "this host's KVM answers RDPMC itself, as kvm_amd does in Linux 6.1; for a guest \
+                 with a PMU, the host needs a newer kernel, such as 6.12",
+            )
         } else {
             None
         }
+    }
+
+    /// Whether SYSRET leaves SS unusable if it was null, as on AMD's processors. A kernel that is
+    /// told of an Intel one does not work around that.
+    pub fn sysret_keeps_null_ss(&self) -> bool {
+        let vendor = raw_cpuid::CpuId::new().get_vendor_info();
+        vendor.is_some_and(|name| matches!(name.as_str(), "AuthenticAMD" | "HygonGenuine"))
     }
 
     /// The host's IA32_ARCH_CAPABILITIES, as KVM would show it to a guest.
@@ -98,26 +111,50 @@ impl HostKvm {
     }
 }
 
-/// The features whose instructions run natively here.
-///
-/// Those that need nothing from KVM are taken from the processor, since a KVM with no hardware
-/// support lists few of the ones that it runs in ring 3.
-fn features(kvm: &Kvm) -> Result<Features> {
-    use Feature::{Avx512f, GigabytePages, Rdpid, Rdtscp, Smap, Smep};
-    let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?;
-    let kvm_cpuid = |leaf, subleaf| {
-        let mut entries = supported.as_slice().iter();
-        let entry = entries.find(|entry| (entry.function, entry.index) == (leaf, subleaf));
-        let kvm_bindings::kvm_cpuid_entry2 { eax, ebx, ecx, edx, .. } =
-            entry.copied().unwrap_or_default();
-        Registers { eax, ebx, ecx, edx }
-    };
-    let processor = Features::host_with_avx512().supported_by(|leaf, subleaf| {
+fn processor_features() -> Features {
+    Features::host_with_avx512().supported_by(|leaf, subleaf| {
         let raw_cpuid::CpuIdResult { eax, ebx, ecx, edx } = raw_cpuid::cpuid!(leaf, subleaf);
         Registers { eax, ebx, ecx, edx }
-    });
-    Ok([Smep, Smap, Rdtscp, Rdpid, GigabytePages, Avx512f]
+    })
+}
+
+/// The features of `processor` whose instructions run natively, given KVM's `supported` leaves.
+///
+/// A hardware KVM leaves out what its kernel has withdrawn for an erratum, such as XSAVES on Zen 1
+/// and 2. Any other lists few of the features that it runs in ring 3, so it is asked only about those
+/// that need its help.
+fn features(processor: Features, supported: &[kvm_cpuid_entry2], is_native: bool) -> Features {
+    use Feature::{Avx512f, GigabytePages, Rdpid, Rdtscp, Smap, Smep};
+    let kvm_cpuid = |leaf, subleaf| {
+        let entry = supported.iter().find(|entry| (entry.function, entry.index) == (leaf, subleaf));
+        let kvm_cpuid_entry2 { eax, ebx, ecx, edx, .. } = entry.copied().unwrap_or_default();
+        Registers { eax, ebx, ecx, edx }
+    };
+    if is_native {
+        return processor.supported_by(kvm_cpuid);
+    }
+    [Smep, Smap, Rdtscp, Rdpid, GigabytePages, Avx512f]
         .into_iter()
         .filter(|feature| !feature.is_reported_by(kvm_cpuid))
-        .fold(processor, Features::without))
+        .fold(processor, Features::without)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_a_hardware_kvm_has_withdrawn_is_not_offered() {
+        const XSAVES: u32 = 1 << 3;
+        let all = u32::MAX;
+        let supported = [(1, 0, all), (7, 0, all), (0xD, 1, !XSAVES), (0x8000_0001, 0, all)].map(
+            |(function, index, eax)| {
+                let (ebx, ecx, edx) = (all, all, all);
+                kvm_cpuid_entry2 { function, index, eax, ebx, ecx, edx, ..Default::default() }
+            },
+        );
+        let processor = Features::baseline();
+        assert_eq!(features(processor, &supported, true), processor.without(Feature::Xsaves));
+        assert_eq!(features(processor, &supported, false), processor);
+    }
 }

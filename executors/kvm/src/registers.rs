@@ -35,15 +35,6 @@ const MSRS: [(u32, Field); 10] = [
     (msr::TSC_AUX, |state| &mut state.tsc_aux),
 ];
 
-/// What KVM had accepted for delivery, and not yet delivered.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Undelivered {
-    /// An exception, or an interrupt or NMI whose delivery had begun.
-    pub event: Option<Exception>,
-    /// An NMI that is still waiting.
-    pub nmi: bool,
-}
-
 /// One vCPU's transfers.
 pub struct Registers {
     /// What KVM holds, while the engine has the vCPU. `None` until the first transfer.
@@ -122,10 +113,11 @@ impl Registers {
     }
 
     /// Takes the state from KVM. A `KVM_RUN` must have finished the last exit, and the last `load`.
-    pub fn store(&mut self, vcpu: &mut VcpuFd, state: &mut CpuState) -> Result<Undelivered> {
+    /// Returns the exception or interrupt whose delivery had begun.
+    pub fn store(&mut self, vcpu: &mut VcpuFd, state: &mut CpuState) -> Result<Option<Exception>> {
         show(vcpu, state);
         let undelivered = store_events(&vcpu.sync_regs_mut().events, state);
-        if undelivered.event.is_some_and(|event| event.vector == Exception::PF) {
+        if undelivered.is_some_and(|event| event.vector == Exception::PF) {
             // KVM moves a fault's address to CR2 only as it reports the fault, after the page's copy.
             state.cr2 = vcpu.get_sregs()?.cr2;
             vcpu.sync_regs_mut().sregs.cr2 = state.cr2;
@@ -215,12 +207,12 @@ fn store_system_registers(sregs: &kvm_sregs, state: &mut CpuState) {
     (state.cr4, state.efer) = (sregs.cr4, sregs.efer);
 }
 
-fn store_events(events: &kvm_vcpu_events, state: &mut CpuState) -> Undelivered {
+fn store_events(events: &kvm_vcpu_events, state: &mut CpuState) -> Option<Exception> {
     let kvm_vcpu_events { exception, interrupt, nmi, .. } = events;
     state.interrupt_shadow = interrupt.shadow != 0;
     state.nmi_blocked = nmi.masked != 0 || nmi.injected != 0;
     let external = |vector| Some(Exception { vector, error_code: None });
-    let event = if exception.injected != 0 || exception.pending != 0 {
+    if exception.injected != 0 || exception.pending != 0 {
         let error_code = (exception.has_error_code != 0).then_some(exception.error_code as u16);
         Some(Exception { vector: exception.nr, error_code })
     } else if nmi.injected != 0 {
@@ -229,8 +221,7 @@ fn store_events(events: &kvm_vcpu_events, state: &mut CpuState) -> Undelivered {
         external(interrupt.nr)
     } else {
         None
-    };
-    Undelivered { event, nmi: nmi.pending != 0 }
+    }
 }
 
 fn to_kvm(segment: Segment) -> kvm_segment {

@@ -37,6 +37,9 @@ const CORE_MSRS: [(u32, u32); 4] = [
 /// A VM in KVM.
 pub struct Vm {
     fd: VmFd,
+    /// Whether the host has AMD's idle HLT intercept, with which a HLT exits only if no virtual
+    /// interrupt is pending.
+    pub(crate) skips_hlt_exits: bool,
     /// Keeps the memory slots' mappings alive. Whoever runs a vCPU holds the `Vm`.
     _ram: Box<dyn Any + Send + Sync>,
 }
@@ -83,7 +86,7 @@ impl Vm {
             // SAFETY: the regions are distinct mappings, which `_ram` keeps while a vCPU can run.
             unsafe { fd.set_user_memory_region(region) }.context("KVM refused the guest's RAM")?;
         }
-        Ok(Self { fd, _ram: Box::new(ram) })
+        Ok(Self { fd, skips_hlt_exits: has_idle_hlt_intercept(), _ram: Box::new(ram) })
     }
 
     /// A vCPU whose registers are mirrored in its `kvm_run` page at every exit.
@@ -108,6 +111,13 @@ impl Vm {
         }
         Ok(vcpu)
     }
+}
+
+fn has_idle_hlt_intercept() -> bool {
+    const SVM_FEATURES: u32 = 0x8000_000A;
+    const IDLE_HLT: u32 = 1 << 30;
+    raw_cpuid::cpuid!(0x8000_0000u32).eax >= SVM_FEATURES
+        && raw_cpuid::cpuid!(SVM_FEATURES).edx & IDLE_HLT != 0
 }
 
 /// Makes the vCPU's TSC the host's plus `offset`. Writing the MSR would be off by up to a second.

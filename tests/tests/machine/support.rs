@@ -22,10 +22,7 @@ pub struct BareMetal {
 impl BareMetal {
     pub fn build() -> Self {
         let scratch = Scratch::new();
-        let flags = "-m32 -O1 -ffreestanding -fno-pie -fno-stack-protector -fno-toplevel-reorder \
-                     -mgeneral-regs-only -nostdlib -static -Wl,-Ttext-segment=0x100000,--build-id=none";
-        let flags: Vec<_> = flags.split_whitespace().collect();
-        Self { image: scratch.compile("bare_metal.c", &flags), scratch }
+        Self { image: scratch.compile_multiboot("bare_metal.c"), scratch }
     }
 
     /// The arguments that have it do `task`.

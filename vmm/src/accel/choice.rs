@@ -53,7 +53,7 @@ pub fn select(
         Accel::Kvm => {
             let refusal = |error| anyhow!("--accel kvm cannot work: {error:#}; use --accel soft");
             let host = HostKvm::open().map_err(refusal)?;
-            if let Some(weakness) = host.weakness() {
+            if let Some(weakness) = host.weakness(&spec.vpmu.model) {
                 if guest == Guest::Linux {
                     bail!(
                         "Linux will not work well under --accel kvm: {weakness}; use --accel soft"
@@ -82,7 +82,8 @@ fn best(
     }
     let kvm =
         unstageable.map_or_else(HostKvm::open, |reason| Err(anyhow!(reason))).and_then(|host| {
-            host.weakness().map_or_else(|| suits(&host), |weakness| Err(anyhow!(weakness)))?;
+            host.weakness(&spec.vpmu.model)
+                .map_or_else(|| suits(&host), |weakness| Err(anyhow!(weakness)))?;
             trial::vouch_for(&host)?;
             with_kvm(spec, host, private_ram(spec)?)
         });

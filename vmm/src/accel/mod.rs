@@ -65,6 +65,15 @@ impl Accelerator {
         matches!(self, Self::Kvm { host, .. } if !host.findings.native_ring_0)
     }
 
+    /// What Linux must be told, beyond what CPUID says, to run under it.
+    pub fn linux_parameter(&self) -> Option<&'static str> {
+        match self {
+            // With no vDSO a 32-bit program uses INT 0x80, from which Linux returns by IRET.
+            Self::Kvm { host, .. } if host.sysret_keeps_null_ss() => Some("vdso32=0"),
+            _ => None,
+        }
+    }
+
     /// The role of a vCPU's thread.
     pub fn role(&self) -> Role {
         match self {

@@ -35,10 +35,14 @@ impl Resources {
 
 impl Machine {
     /// Builds the machine and loads the guest.
-    pub fn new(spec: MachineSpec, boot: &Boot) -> Result<Self> {
+    pub fn new(spec: MachineSpec, boot: &mut Boot) -> Result<Self> {
         let calibration = Calibration::start();
         let guest = Guest::of(&boot.kernel);
         let choice = accel::select(&spec, guest, &|_| Ok(()))?;
+        let parameter = choice.accelerator.linux_parameter().filter(|_| guest == Guest::Linux);
+        if let Some(parameter) = parameter {
+            boot.cmdline = format!("{parameter} {}", boot.cmdline);
+        }
         let loaded = boot::load(boot, &spec, &choice.ram)?;
         let resources = Resources::new(choice, calibration.finish());
         let (tsc_khz, features) =

@@ -111,7 +111,7 @@ fn open(accel: Accel) -> Result<Option<HostKvm>> {
     match accel {
         Accel::Kvm => {
             let host = HostKvm::open()?;
-            match host.weakness() {
+            match host.weakness(&"lbr".parse().expect("a valid PMU")) {
                 Some(weakness) => bail!(weakness),
                 None => Ok(Some(host)),
             }

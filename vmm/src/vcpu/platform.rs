@@ -252,10 +252,6 @@ impl NativePlatform for VcpuPlatform {
     fn timer_deadline(&self) -> Option<u64> {
         self.timer_deadline.into_iter().chain(self.alarm.as_ref().map(Alarm::deadline)).min()
     }
-
-    fn return_nmi(&mut self) {
-        self.with_apic(|apic, _| apic.return_nmi());
-    }
 }
 
 fn general_protection(_: InvalidAccess) -> GeneralProtection {

@@ -193,5 +193,4 @@ impl NativePlatform for Machine {
     fn clock(&self) -> Clock { Clock::ROUGH }
     fn tsc_offset(&self) -> u64 { 0 }
     fn timer_deadline(&self) -> Option<u64> { None }
-    fn return_nmi(&mut self) { unreachable!() }
 }

@@ -1,5 +1,8 @@
 //! KVM as a native executor: runs one vCPU from exit to exit.
 
+#[cfg(test)]
+mod tests;
+
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
@@ -22,7 +25,7 @@ const PATIENCE_DIVISOR: u64 = 5;
 /// One vCPU in KVM.
 pub struct KvmVcpu {
     fd: VcpuFd,
-    _vm: Arc<Vm>,
+    vm: Arc<Vm>,
     registers: Registers,
     kicks: Kicks,
     progress: Progress,
@@ -46,7 +49,7 @@ impl KvmVcpu {
             kicks: Kicks::new(&fd, kicker).context("cannot make a vCPU's timer")?,
             progress: Progress::default(),
             fd,
-            _vm: vm,
+            vm,
             tsc_offset: None,
             alarm: None,
             unfinished: false,
@@ -55,8 +58,14 @@ impl KvmVcpu {
         })
     }
 
-    /// Queues what the guest can take now, and asks for an exit when it can take the rest.
-    fn inject(&mut self, platform: &mut dyn NativePlatform, pending: Pending) {
+    /// Queues the interrupt that the guest can take now, or asks for an exit when it can. Returns
+    /// false if what is pending must be left to the engine.
+    fn inject(&mut self, pmu: &Vpmu, platform: &mut dyn NativePlatform, pending: Pending) -> bool {
+        // KVM may pass an NMI on to AMD's virtual NMI, from where it cannot be taken back at the
+        // next hand-over. The guest would then get it twice.
+        if pending.nmi {
+            return false;
+        }
         let page = self.fd.sync_regs_mut();
         let events = &mut page.events;
         let busy = [
@@ -71,20 +80,19 @@ impl KvmVcpu {
             && busy == [0; 5]
             && !self.will_fault;
         let is_open = is_open || self.window_has_opened();
+        // A window is a pending virtual interrupt, with which the RDPMC trap's HLT might not exit.
+        if pending.interrupt && !is_open && self.vm.skips_hlt_exits && pmu.model().has_counters() {
+            return false;
+        }
         let events = &mut self.fd.sync_regs_mut().events;
         let vector = if pending.interrupt && is_open { platform.take_interrupt() } else { None };
         if let Some(vector) = vector {
             (events.interrupt.injected, events.interrupt.nr, events.interrupt.soft) =
                 (1, vector, 0);
-        }
-        if pending.nmi {
-            platform.take_nmi();
-            events.nmi.pending = 1;
-        }
-        if pending.nmi || vector.is_some() {
             self.fd.set_sync_dirty_reg(SyncReg::VcpuEvents);
         }
         self.fd.get_kvm_run().request_interrupt_window = (pending.interrupt && !is_open).into();
+        true
     }
 
     /// KVM derives CPUID's APIC bit from its own copy of IA32_APIC_BASE.
@@ -203,8 +211,10 @@ impl NativeExecutor for KvmVcpu {
         let (exit, ticks) = if pending.stop {
             self.kicks.ignore();
             (NativeExit::Stopped, 0)
+        } else if !self.inject(&vcpu.pmu, platform, pending) {
+            self.kicks.ignore();
+            (NativeExit::Trapped, 0)
         } else {
-            self.inject(platform, pending);
             self.show_apic(platform.has_apic());
             let offset = platform.tsc_offset();
             if self.tsc_offset.replace(offset) != Some(offset) {
@@ -246,10 +256,7 @@ impl NativeExecutor for KvmVcpu {
         self.fd.set_kvm_immediate_exit(0);
         let undelivered = self.registers.store(&mut self.fd, &mut vcpu.state)?;
         let cancelled = std::mem::take(&mut self.cancelled);
-        vcpu.pending_exception = undelivered.event.filter(|_| !cancelled);
-        if undelivered.nmi {
-            platform.return_nmi();
-        }
+        vcpu.pending_exception = undelivered.filter(|_| !cancelled);
         Ok(())
     }
 }
