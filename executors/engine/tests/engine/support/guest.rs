@@ -137,10 +137,6 @@ impl executor::NativePlatform for Board {
     fn timer_deadline(&self) -> Option<u64> {
         None
     }
-
-    fn return_nmi(&mut self) {
-        self.nmi = true;
-    }
 }
 
 /// One vCPU of the machine, in 64-bit mode.
