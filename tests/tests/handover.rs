@@ -70,9 +70,9 @@ fn on_hardware_kvm(cpus: u32) {
         banner.contains("Architectural LBR, ") && banner.contains(" 32-deep LBR, "),
         "{banner}"
     );
-    // The host was sampling too.
+    // The host was sampling too. Only this program runs for long enough to be sure of samples.
     let folded = Folded::read(scratch.join("host.folded"));
-    assert!(folded.under("branches", "execute") > 0.0, "{folded}");
+    assert!(folded.under("stalls", "whole") > 0.05, "{folded}");
 }
 
 #[test]
