@@ -29,8 +29,7 @@ pub fn run(
     let mut recorder = None;
     let (running, control) = command::start(&job, &host_devices, link, |command| {
         let Some(attributes) = job.perf_event.clone() else { return command::launch(command) };
-        let (worker, child) =
-            recorder::launch(command, attributes, job.windowed_event.clone(), link)?;
+        let (worker, child) = recorder::launch(command, attributes, link)?;
         recorder = Some(worker);
         Ok(child)
     })?;

@@ -131,8 +131,6 @@ pub struct Job {
     pub now: Duration,
     /// The `perf_event_attr` to record the command with, if it is recorded.
     pub perf_event: Option<Vec<u8>>,
-    /// That of a second event, which is on for only a part of every few milliseconds.
-    pub windowed_event: Option<Vec<u8>>,
     /// The TCP ports of the guest's loopback that lead to the host.
     pub forwarded_ports: Vec<u16>,
 }
@@ -197,7 +195,6 @@ wire_struct!(Job {
     merges_errors,
     now,
     perf_event,
-    windowed_event,
     forwarded_ports
 });
 wire_struct!(KernelLayout { start, last, modules });

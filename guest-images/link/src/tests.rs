@@ -74,7 +74,6 @@ fn a_job_arrives_as_it_was_sent() {
         merges_errors: true,
         now: Duration::new(1_700_000_000, 123),
         perf_event: Some(vec![1, 2, 3]),
-        windowed_event: Some(vec![4]),
         forwarded_ports: vec![80, 65_535],
     };
     host.link.send(Message::Start(job.clone().into())).unwrap();

@@ -55,7 +55,12 @@ impl Accelerator {
         }
     }
 
-    /// Whether the guest's kernel runs on the host's processor, and writes RAM without the engine's seeing it.
+    /// Whether guest code runs on the host's processor, where nothing is recorded.
+    pub fn runs_natively(&self) -> bool {
+        matches!(self, Self::Kvm { .. } | Self::Process { .. })
+    }
+
+    /// Whether the guest's kernel does too, and writes RAM without the engine's seeing it.
     pub fn is_kvm(&self) -> bool {
         matches!(self, Self::Kvm { .. })
     }

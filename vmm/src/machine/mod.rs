@@ -106,9 +106,9 @@ impl Machine {
         self.choice.as_deref()
     }
 
-    /// What executes the guest.
-    pub fn accelerator(&self) -> &Accelerator {
-        &self.accelerator
+    /// Whether guest code runs on the host's processor, where no branch needs recording.
+    pub fn runs_natively(&self) -> bool {
+        self.accelerator.runs_natively()
     }
 
     /// A handle with which any thread can end the run.

@@ -1,7 +1,6 @@
 //! `perfvisor record`: samples a command and all that it starts, and sends the records to the host.
 
 mod ring;
-mod windows;
 
 use std::fs;
 use std::io::{self, Read};
@@ -13,59 +12,42 @@ use link::{KernelLayout, Link, LoadedModule, Message, Stream};
 use rustix::event::Timespec;
 use rustix::thread::{CpuSet, sched_getaffinity};
 
-use self::ring::{Ring, Switch};
+use self::ring::Ring;
 use crate::children::Child;
 use crate::command;
 use crate::error::{Context, Result};
-use crate::worker::{self, Waiter, Worker};
+use crate::worker::{Waiter, Worker};
 
 /// The most of a recording that is lost if the VM is stopped from outside.
 const LONGEST_WAIT: Timespec = Timespec { tv_sec: 0, tv_nsec: 500_000_000 };
 /// A whole PERF_RECORD_FINISHED_ROUND. It tells a reader how far it may sort the records by time.
 const FINISHED_ROUND: [u8; 8] = [68, 0, 0, 0, 0, 0, 8, 0];
 
-/// Launches `command` under the event that `attributes` describe, and one that is on in `windows`.
+/// Launches `command` under the event that `attributes` describe.
 ///
-/// Children inherit the events, and an `exec` enables them. They are opened on a thread that does
-/// nothing else, so nothing else is recorded.
-pub fn launch(
-    command: Command,
-    attributes: Vec<u8>,
-    windows: Option<Vec<u8>>,
-    link: &Arc<Link>,
-) -> Result<(Worker, Child)> {
+/// The event is one that children inherit, and that an `exec` enables. It is opened on a thread that
+/// starts nothing else, so nothing else is recorded.
+pub fn launch(command: Command, attributes: Vec<u8>, link: &Arc<Link>) -> Result<(Worker, Child)> {
     let kernel = kernel_layout().unwrap_or_default();
     let (link, (report, outcome)) = (Arc::clone(link), mpsc::channel());
-    worker::spawn(move || {
-        let events = open_events(&attributes, windows.as_deref());
-        let _ = report.send(events.and_then(|events| Ok((events, command::launch(command)?))));
-        // Its end would hang the events up.
-        loop {
-            std::thread::park();
+    let worker = Worker::start(move |waiter| {
+        match open_rings(&attributes).and_then(|rings| Ok((rings, command::launch(command)?))) {
+            Ok((rings, child)) => {
+                let _ = link.send(Message::Recording(kernel));
+                let _ = report.send(Ok(child));
+                let records = Records { rings, waiter, round: Vec::new(), taken: 0, goes_on: true };
+                let _ = link.send_stream(Stream::Samples, records);
+            }
+            Err(failure) => _ = report.send(Err(failure)),
         }
     })?;
-    let ((rings, switches), child) = outcome.recv().context("the recorder has ended")??;
-    if !switches.is_empty() {
-        worker::spawn(move || windows::alternate(&switches))?;
-    }
-    let _ = link.send(Message::Recording(kernel));
-    let worker = Worker::start(move |waiter| {
-        let records = Records { rings, waiter, round: Vec::new(), taken: 0, goes_on: true };
-        let _ = link.send_stream(Stream::Samples, records);
-    })?;
-    Ok((worker, child))
+    Ok((worker, outcome.recv().context("the recorder has ended")??))
 }
 
-fn open_events(attributes: &[u8], windows: Option<&[u8]>) -> Result<(Vec<Ring>, Vec<Switch>)> {
+fn open_rings(attributes: &[u8]) -> Result<Vec<Ring>> {
     let online = sched_getaffinity(None).context("cannot count the guest's CPUs")?;
-    let mut switches = Vec::new();
-    let open = |cpu| {
-        let ring = Ring::open(attributes, cpu)?;
-        switches.extend(windows.map(|attributes| ring.add(attributes, cpu)).transpose()?);
-        Ok(ring)
-    };
     let cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| online.is_set(cpu));
-    cpus.map(open).collect::<io::Result<_>>().map(|rings| (rings, switches)).context(
+    cpus.map(|cpu| Ring::open(attributes, cpu)).collect::<io::Result<_>>().context(
         "the guest's kernel cannot sample branches, which takes Linux 5.12 or later with \
          CONFIG_PERF_EVENTS; `perfvisor fetch-kernel` gets one",
     )

@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{ptr, slice};
 
@@ -22,26 +22,31 @@ pub struct Ring {
     mapping: *mut u8,
 }
 
-// SAFETY: the mapping belongs to no thread.
-unsafe impl Send for Ring {}
-
 impl Ring {
     /// Opens the event for the calling thread.
     pub fn open(attributes: &[u8], cpu: usize) -> io::Result<Self> {
-        let event = open_event(attributes, cpu)?;
+        const CLOSE_ON_EXEC: libc::c_ulong = 1 << 3;
+        const THIS_THREAD: libc::c_long = 0;
+        const NO_GROUP: libc::c_long = -1;
+        // The kernel reads a page at most, and may write the size that it wants.
+        let mut page = attributes.to_vec();
+        page.resize(PAGE, 0);
+        // SAFETY: the call touches only `page`.
+        let result = unsafe {
+            let call = libc::SYS_perf_event_open;
+            libc::syscall(call, page.as_mut_ptr(), THIS_THREAD, cpu, NO_GROUP, CLOSE_ON_EXEC)
+        };
+        if result < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: the descriptor is new, and nobody else's.
+        let event = unsafe { OwnedFd::from_raw_fd(result as i32) };
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks unused addresses.
         let mapping = unsafe {
             mmap(ptr::null_mut(), PAGE + DATA_SIZE, access, MapFlags::SHARED, &event, 0)
         }?;
         Ok(Self { event, mapping: mapping.cast() })
-    }
-
-    /// Opens another event, whose records go to this ring.
-    pub fn add(&self, attributes: &[u8], cpu: usize) -> io::Result<Switch> {
-        const SET_OUTPUT: libc::Ioctl = 0x2405;
-        let event = Switch(open_event(attributes, cpu)?);
-        event.control(SET_OUTPUT, self.event.as_raw_fd()).map(|()| event)
     }
 
     fn position(&self, offset: usize) -> &AtomicU64 {
@@ -69,40 +74,4 @@ impl AsFd for Ring {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.event.as_fd()
     }
-}
-
-/// An event that can be turned on and off, with all that have inherited it.
-pub struct Switch(OwnedFd);
-
-impl Switch {
-    pub fn set(&self, is_on: bool) -> io::Result<()> {
-        const ENABLE: libc::Ioctl = 0x2400;
-        const DISABLE: libc::Ioctl = 0x2401;
-        self.control(if is_on { ENABLE } else { DISABLE }, 0)
-    }
-
-    fn control(&self, request: libc::Ioctl, argument: i32) -> io::Result<()> {
-        // SAFETY: these requests take a number, and touch no memory.
-        let result = unsafe { libc::ioctl(self.0.as_raw_fd(), request, argument) };
-        if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
-    }
-}
-
-fn open_event(attributes: &[u8], cpu: usize) -> io::Result<OwnedFd> {
-    const CLOSE_ON_EXEC: libc::c_ulong = 1 << 3;
-    const THIS_THREAD: libc::c_long = 0;
-    const NO_GROUP: libc::c_long = -1;
-    // The kernel reads a page at most, and may write the size that it wants.
-    let mut page = attributes.to_vec();
-    page.resize(PAGE, 0);
-    // SAFETY: the call touches only `page`.
-    let result = unsafe {
-        let call = libc::SYS_perf_event_open;
-        libc::syscall(call, page.as_mut_ptr(), THIS_THREAD, cpu, NO_GROUP, CLOSE_ON_EXEC)
-    };
-    if result < 0 {
-        return Err(io::Error::last_os_error());
-    }
-    // SAFETY: the descriptor is new, and nobody else's.
-    Ok(unsafe { OwnedFd::from_raw_fd(result as i32) })
 }

@@ -27,7 +27,6 @@ use self::event::Event;
 use self::spool::{KernelImage, Spool};
 use super::modules::Module;
 use super::names::Names;
-use crate::accel::Accelerator;
 use crate::config::MachineConfig;
 use crate::diagnostics;
 use crate::host::atomic_file::{AtomicFile, Draft};
@@ -42,11 +41,11 @@ pub struct RecordOptions {
     #[arg(short, long, value_name = "FILE", default_value = "perf.data")]
     output: PathBuf,
 
-    /// Count every taken branch of the program's: slower, truer, and the same from run to run
+    /// Sample taken branches in the engine: slower, truer, and the same from run to run
     #[arg(long)]
     pub exact: bool,
 
-    /// Take a sample every N taken branches, or on a hardware KVM without --exact every N cycles
+    /// Take a sample every N cycles, or with --exact every N taken branches
     #[arg(short, long, value_name = "N", value_parser = event::parse_period)]
     count: Option<NonZeroU32>,
 }
@@ -111,17 +110,13 @@ impl Destination<'_> {
         machine: &Machine,
         modules: &[Module],
     ) -> Result<Recording<'_>> {
-        let event = match machine.accelerator() {
-            _ if self.options.exact => Event::UserBranches,
-            Accelerator::Process { .. } => Event::BranchesInWindows,
-            Accelerator::Kvm { .. } => Event::Cycles { khz: machine.clock().khz().into() },
-            _ => Event::Branches,
+        let event = match (self.options.exact, machine.runs_natively()) {
+            (true, _) => Event::UserBranches,
+            (false, false) => Event::Branches,
+            (false, true) => Event::Cycles { khz: machine.clock().khz().into() },
         };
         let attribute = event.attribute(self.options.count);
-        (job.perf_event, job.windowed_event) = match event {
-            Event::BranchesInWindows => (Some(event::side_band()), Some(attribute.clone())),
-            _ => (Some(attribute.clone()), None),
-        };
+        job.perf_event = Some(attribute.clone());
         let draft = self.data.private_draft().with_context(|| self.options.failure())?;
         let file = draft.file().try_clone().with_context(|| self.options.failure())?;
         let paths =
