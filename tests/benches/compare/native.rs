@@ -70,7 +70,8 @@ impl<'a> Subject<'a> {
 
     /// The share of its samples that the last run delivered, and their median depth.
     fn check_samples(&self, timing: &Timing) -> [f64; 2] {
-        let data = self.workshop.samples(0);
+        let mut data = self.workshop.samples(0);
+        data.drop_samples_before_exec();
         let mut paths = self.job.script.split(' ').filter(|word| word.starts_with('/'));
         let program =
             Program::load(paths.next().expect("a job names its program")).expect("it is ELF");

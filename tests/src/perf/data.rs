@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 const RECORD_MMAP: u32 = 1;
+const RECORD_COMM: u32 = 3;
 const RECORD_FORK: u32 = 7;
 const RECORD_SAMPLE: u32 = 9;
 const RECORD_MMAP2: u32 = 10;
@@ -24,6 +25,9 @@ const SAMPLE_WORDS: u64 = 1 << 3 | 1 << 6 | 1 << 7 | 1 << 8 | 1 << 9;
 const SAMPLE_RAW: u64 = 1 << 10;
 const SAMPLE_BRANCH_STACK: u64 = 1 << 11;
 const SAMPLE_IDENTIFIER: u64 = 1 << 16;
+/// ID, CPU, STREAM_ID and IDENTIFIER, which follow the time at the end of any other record.
+const IDS_AFTER_TIME: u64 = 1 << 6 | 1 << 7 | 1 << 9 | SAMPLE_IDENTIFIER;
+const COMM_EXEC: u64 = 1 << (32 + 13);
 const BRANCH_HW_INDEX: u64 = 1 << 17;
 
 /// The type that perf gives a branch under `save_type`.
@@ -80,6 +84,8 @@ pub struct PerfData {
     pub samples: Vec<Sample>,
     mappings: HashMap<u32, Vec<Mapping>>,
     parents: HashMap<u32, u32>,
+    /// When each process last called exec.
+    execs: HashMap<u32, u64>,
 }
 
 impl PerfData {
@@ -114,6 +120,11 @@ impl PerfData {
             .map(|mapping| (&*mapping.path, address - mapping.addresses.start + mapping.offset))
     }
 
+    /// Drops what each process ran before its last exec, whose addresses may be mapped anew.
+    pub fn drop_samples_before_exec(&mut self) {
+        self.samples.retain(|sample| sample.time >= self.execs.get(&sample.pid).copied());
+    }
+
     fn parse(file: &[u8]) -> Result<Self> {
         let word = |at: u64| Reader(file).skip(at)?.u64();
         ensure!(file.starts_with(b"PERFILE2"), "it is not a perf.data file");
@@ -143,6 +154,13 @@ impl PerfData {
                     let mapping =
                         Mapping { addresses: start..start.saturating_add(len), offset, path };
                     data.mappings.entry(pid).or_default().push(mapping);
+                }
+                RECORD_COMM if header & COMM_EXEC != 0 && sample_type & SAMPLE_TIME != 0 => {
+                    let after = 8 * (1 + (sample_type & IDS_AFTER_TIME).count_ones() as usize);
+                    let at = body.0.len().saturating_sub(after) as u64;
+                    let time = Reader(body.0).skip(at)?.u64()?;
+                    let latest = data.execs.entry(body.u64()? as u32).or_default();
+                    *latest = time.max(*latest);
                 }
                 RECORD_FORK => {
                     let pids = body.u64()?;
