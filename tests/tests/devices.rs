@@ -206,9 +206,10 @@ fn the_devices_work_under_kvm() {
         ("disk", disk),
     ];
     guest.scratch.write("steps", steps.map(|(name, script)| rig::recording(name, script)).concat());
+    // The rig's CPUs share one clock, so a second vCPU would be charged for the first's work.
     let vm = format!(
         "$PERFVISOR --accel kvm --kernel $KERNEL --modules . --cmdline cryptomgr.notests {} \
-         --device gpu-profiler --disk image -- sh steps",
+         --cpus 1 --device gpu-profiler --disk image -- sh steps",
         DEVICES.join(" ")
     );
     need!(rig::run_on_hardware_kvm(&guest.scratch, &kernel, &rig::recording("vm", &vm)));
