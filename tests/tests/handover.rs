@@ -42,7 +42,6 @@ fn check(scratch: &Scratch, hazards: &[&str]) -> (String, Stats) {
     perf::assert_true_branches(&scratch.join("branches"), &scratch.join("branches.data"), 32);
     perf::assert_true_call_chains(&scratch.join("chains"), &scratch.join("chains.data"));
     perf::assert_exact_counts(&step("exact"), &perf::LOOP_EVENTS[..2]);
-    perf::assert_blocking_is_fair(&step("blocking"));
     let cycles = perf::stat_count(&step("cycles").success().stderr(), "cycles");
     assert!(cycles[0] > 100_000, "{cycles:?}");
 
@@ -70,6 +69,7 @@ fn on_hardware_kvm(cpus: u32) {
         banner.contains("Architectural LBR, ") && banner.contains(" 32-deep LBR, "),
         "{banner}"
     );
+    perf::assert_blocking_is_fair(&recorded(scratch.path(), "blocking"));
     // The host was sampling too. Only this program runs for long enough to be sure of samples.
     let folded = Folded::read(scratch.join("host.folded"));
     assert!(folded.under("stalls", "whole") > 0.05, "{folded}");

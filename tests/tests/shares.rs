@@ -86,6 +86,16 @@ fn so_does_it_for_code_that_misses_the_cache() {
 }
 
 #[test]
+#[ignore = "needs a quiet host, and is off by up to 16% on a busy one: cargo xtask shares"]
+fn the_stand_in_is_fair_to_code_that_blocks() {
+    let (kernel, scratch, _) =
+        (need!(Kernel::find(Series::V6_12)), Scratch::new(), need!(tool("perf")));
+    perf::build_stalls(&scratch);
+    let vm = Vm::linux(&kernel).args(["--accel", "stand-in", "--vpmu", "lbr"]).dir(scratch.path());
+    perf::assert_blocking_is_fair(&vm.shell(&perf::blocking_script(6000, 1_000_003)).run());
+}
+
+#[test]
 fn a_host_process_counts_exactly_and_is_fair_to_code_that_blocks() {
     let (kernel, scratch) = (need!(Kernel::find(Series::V6_12)), Scratch::new());
     let _ = (need!(stubs()), need!(tool("perf")));

@@ -8,6 +8,7 @@ use std::mem;
 use anyhow::{Result, bail};
 use cpuid::PmuModel;
 use engine::{Engine, Exit, Pending, Platform, StandInState, VcpuState};
+use executor::bits::dr7;
 use executor::paging::Controls;
 use executor::{Exits, NativeExecutor, NativeExit, NativePlatform, Stretch};
 use vpmu::{GeneralProtection, Vpmu};
@@ -34,7 +35,9 @@ impl StandIn {
 
 impl NativeExecutor for StandIn {
     fn load(&mut self, vcpu: &mut VcpuState, flush_tlb: bool) -> Result<()> {
-        if flush_tlb || self.controls != Some(Controls::of(&vcpu.state)) {
+        // Only a miss looks for watchpoints, and the other engine may have set one.
+        let has_watchpoints = vcpu.state.dr7 & dr7::ENABLES != 0;
+        if flush_tlb || has_watchpoints || self.controls != Some(Controls::of(&vcpu.state)) {
             self.engine.flush_tlb();
         }
         Ok(())
