@@ -29,24 +29,23 @@ fn shares(
         .run();
     let samples = run.step("samples").success().stdout().into_owned();
     let share = |[first, second]: [f64; 2]| first / (first + second);
-    let mut found = events
-        .map(|event| {
-            let weight = |function: &str| -> f64 {
-                let lines =
-                    samples.lines().filter(|line| line.contains(event) && line.ends_with(function));
-                lines
-                    .map(|line| line.split_whitespace().next().unwrap().parse::<f64>().unwrap())
-                    .sum()
-            };
-            (event, share(functions.map(weight)))
-        })
-        .to_vec();
+    let weight = |event: &str, function: &str| -> f64 {
+        let lines = samples.lines().filter(|line| line.contains(event) && line.ends_with(function));
+        lines.map(|line| line.split_whitespace().next().unwrap().parse::<f64>().unwrap()).sum()
+    };
+    let mut found =
+        events.map(|event| (event, share(functions.map(|it| weight(event, it))))).to_vec();
     let folded = Folded::read(scratch.join("host.folded"));
     let seconds = functions.map(|function| folded.seconds(|stack| stack.ends_with(function)));
     let interrupted = folded.seconds(|stack| {
         stack.contains("apic_timer") && functions.iter().any(|it| stack.contains(it))
     });
-    assert!(interrupted < 0.15 * seconds.iter().sum::<f64>(), "{folded}");
+    // What a timer interrupt costs depends on the host, so the guest's own NMIs are the measure.
+    let own: f64 = functions.iter().map(|it| weight("cycles", it)).sum();
+    let (ours, guests) =
+        (interrupted / seconds.iter().sum::<f64>(), weight("cycles", "") / own - 1.0);
+    println!("timer interrupts add {ours:.3}; by the guest's cycles, all else adds {guests:.3}");
+    assert!(ours < guests + 0.05, "{ours} against {guests}\n{folded}");
     found.push(("--profile", share(seconds)));
     (run.step("run").success().stdout().into_owned(), found)
 }

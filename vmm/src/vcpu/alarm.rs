@@ -7,6 +7,9 @@ use executor::{Clock, vcpu_time};
 /// An executor that is running notices a deadline within this time.
 pub const PROMPT: Duration = Duration::from_micros(200);
 
+/// An alarm that is due rings after this many late looks, in case every look is late.
+const MOST_LATE_LOOKS: u8 = 2;
+
 /// How much of a host CPU a thread has lately had while it wanted one.
 ///
 /// Each look at the CPU time costs the guest an exit. On a busy host, a wait that allows for the
@@ -48,6 +51,7 @@ pub struct Alarm {
     due: Duration,
     /// When to look at the CPU time, which takes a system call.
     deadline: u64,
+    late_looks: u8,
     rang: Option<Instant>,
 }
 
@@ -62,7 +66,7 @@ impl Alarm {
     ) -> Self {
         let due = now.saturating_add(delay);
         let (earliest, deadline) = (due.saturating_sub(slack), after(&clock, share.stretch(delay)));
-        Self { clock, earliest, due, deadline, rang: None }
+        Self { clock, earliest, due, deadline, late_looks: 0, rang: None }
     }
 
     /// When the next [`poll`](Self::poll) is needed, by the machine's clock.
@@ -73,12 +77,18 @@ impl Alarm {
     /// Whether it has rung by `time`. If the host preempted the thread, this puts the deadline off.
     pub fn poll(&mut self, time: u64) -> bool {
         if self.rang.is_none() && time >= self.deadline {
-            // A late look comes as the thread returns from preemption, with the guest's timer
-            // interrupt waiting. Ringing early then would put too many samples in its handler.
+            // A late look comes as the thread returns from preemption. That is mostly in one of the
+            // guest's handlers, or with its timer interrupt waiting, so the look is made again.
             let is_prompt = time < self.deadline.saturating_add(ticks(&self.clock, PROMPT));
             let (looked, now) = (Instant::now(), vcpu_time());
-            self.rang = (now >= if is_prompt { self.earliest } else { self.due }).then_some(looked);
-            self.deadline = after(&self.clock, self.due.saturating_sub(now));
+            let mut wait = self.due.saturating_sub(now);
+            if is_prompt || self.late_looks == MOST_LATE_LOOKS {
+                self.rang = (now >= self.earliest).then_some(looked);
+            } else if wait < PROMPT {
+                self.late_looks += 1;
+                wait = PROMPT.mul_f32(0.5 + 1.5 * fastrand::f32());
+            }
+            self.deadline = after(&self.clock, wait);
         }
         self.rang.is_some()
     }
