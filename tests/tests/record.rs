@@ -79,7 +79,13 @@ fn exact_recordings_repeat() {
         perf::assert_true_branches(&program, &scratch.join("perf.data"), 32);
         PerfData::read(scratch.join("perf.data")).unwrap().samples
     });
-    assert!(first.iter().map(|sample| sample.ip).eq(second.iter().map(|sample| sample.ip)));
+    assert_eq!(first.len(), second.len());
+    // Linux never resumes a counter with less than 2 left, so a task switch on the last branch of a
+    // period makes that sample one branch late. Its stack is then nearly empty.
+    for (a, b) in first.iter().zip(&second).filter(|(a, b)| a.ip != b.ip) {
+        println!("moved, with {} and {} records", a.branches.len(), b.branches.len());
+        assert!(a.branches.len().min(b.branches.len()) <= 4, "{a:x?}\n{b:x?}");
+    }
     // An interrupt takes a place in the stack, and a switch of tasks empties it.
     let pairs = first.iter().zip(&second).flat_map(|(a, b)| a.branches.iter().zip(&b.branches));
     let (all, same) = (pairs.clone().count(), pairs.filter(|(a, b)| a == b).count());
