@@ -288,7 +288,8 @@ impl Translations {
     }
 
     pub(super) fn exit(&self, entry: Entry) -> Option<Exit> {
-        let &(trace, distance, kind) = self.exits.get(entry.exit())?;
+        let &(trace, distance, kind) =
+            self.exits.get(entry.exit()).filter(|_| entry != Entry::NONE)?;
         let trace = self.traces.get(trace as usize)?.rip;
         Some(Exit { trace, from: trace + u64::from(distance), kind })
     }

@@ -103,7 +103,7 @@ pub fn record(
     if !pmu.is_recording() {
         return;
     }
-    let exit = |&entry: &Entry| exit(entry).filter(|_| entry != Entry::NONE);
+    let exit = |&entry: &Entry| exit(entry);
     let first = first_that_matters(entries, exit, pmu).unwrap_or(0);
     let mut exits = entries[first..].iter().filter_map(exit).peekable();
     while let Some(Exit { from, kind, .. }) = exits.next() {

@@ -130,7 +130,7 @@ impl Translations {
         };
         let tail = log.end.saturating_sub(CHUNK).max(log.start);
         read(&mut self.entries, tail..log.end);
-        let exit = |&entry: &Entry| self.exit(entry).filter(|_| entry != Entry::NONE);
+        let exit = |&entry: &Entry| self.exit(entry);
         if log::first_that_matters(&self.entries, exit, recording.pmu).is_none() {
             return read(&mut self.entries, log);
         }

@@ -7,7 +7,6 @@
 use std::fs::File;
 use std::io;
 use std::process::Child;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -34,7 +33,7 @@ pub struct Zygote {
     /// Whether the kernel switches straight between a stub and the VMM.
     pub(crate) switches_directly: bool,
     secret: u32,
-    mailbox: Arc<File>,
+    mailbox: File,
     slot: Slot,
     pub(crate) region: Region,
     pub(crate) frames: Frames,
@@ -53,7 +52,6 @@ impl Zygote {
         let (region, secret) = (Region::choose(random[0]), random[1] as u32 >> 1);
         let mailbox = File::from(memfd_create("perfvisor-mailbox", MemfdFlags::CLOEXEC)?);
         mailbox.set_len((MOST_STUBS as u64 + 1) * SLOT_SIZE).context("cannot size a memfd")?;
-        let mailbox = Arc::new(mailbox);
         let (slot, script) = (Slot::open(&mailbox, 0)?, spawn::first_script(region, secret));
         slot.post(&script);
 
