@@ -55,7 +55,7 @@ enum Task {
     Shares,
     /// Set up, then send a gigabyte each way through --publish and --forward
     Bulk,
-    /// Set up, then run a host and a guest writer in one share twenty times, and everyday tools in a guest
+    /// Set up, then run a host and a guest writer in one share twenty times, everyday tools in a guest, and the power button's wait
     Sharing,
     /// Install cargo-fuzz, then run one fuzz target, or each in turn
     Fuzz {
@@ -113,7 +113,7 @@ fn perform(task: Task) -> Result<()> {
         }
         Task::CpuidAdvice { mutations } => {
             let mut cargo = prepare(Profile::Dev)?;
-            cargo.env("PERFVISOR_MUTATIONS", mutations.to_string());
+            cargo.env("PERFVISOR_SEEDS", format!("0..{mutations}"));
             run_ignored(cargo, "cpuid", "")
         }
         Task::KernelMatrix => run_ignored(prepare(Profile::Dev)?, "check_kernel", "matrix"),
@@ -132,7 +132,9 @@ fn perform(task: Task) -> Result<()> {
             .try_for_each(|file| run_ignored(prepare(Profile::Release)?, file, "")),
         Task::Shares => run_ignored(prepare(Profile::Dev)?, "shares", ""),
         Task::Bulk => run_ignored(prepare(Profile::Dev)?, "live", ""),
-        Task::Sharing => run_ignored(prepare(Profile::Release)?, "command", ""),
+        Task::Sharing => ["command", "peripherals"]
+            .into_iter()
+            .try_for_each(|file| run_ignored(prepare(Profile::Release)?, file, "")),
         Task::Fuzz { target, seconds } => fuzz::fuzz(target, seconds),
         Task::Deb => {
             deb::set_up()?;

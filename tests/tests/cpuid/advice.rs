@@ -193,6 +193,9 @@ fn linux_agrees_with_the_verdict_and_boots_with_the_mend() {
 #[test]
 #[ignore = "cargo xtask cpuid-advice"]
 fn linux_agrees_on_many_mutations() {
-    let count = std::env::var("PERFVISOR_MUTATIONS").map_or(300, |count| count.parse().unwrap());
-    println!("{:#?}", judge(&need!(Kernel::find(Series::V6_12)), 0..count));
+    let range = std::env::var("PERFVISOR_SEEDS").unwrap_or_else(|_| "0..300".into());
+    let (start, end) = range.split_once("..").expect("PERFVISOR_SEEDS is START..END");
+    let seeds = start.parse().unwrap()..end.parse().unwrap();
+    let seeds = seeds.inspect(|seed| eprintln!("seed {seed} of {range}"));
+    println!("{:#?}", judge(&need!(Kernel::find(Series::V6_12)), seeds));
 }

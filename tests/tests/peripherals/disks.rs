@@ -2,12 +2,11 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::PathBuf;
 use std::thread;
 use std::time::Duration;
 
-use perfvisor_tests::{Kernel, Missing, Scratch, Series, Vm, host, need, tool};
+use perfvisor_tests::{Kernel, LoopDevice, Missing, Scratch, Series, Vm, need};
 use rustix::process::Signal;
 
 use crate::noise;
@@ -117,32 +116,15 @@ fn a_pause_gives_up_on_a_stalled_disk_and_the_guest_goes_on() {
     assert_eq!(vm.wait().success().stdout().matches("flushed").count(), 5);
 }
 
-/// A loop device, for as long as this lives.
-struct Loop(String);
-
-impl Loop {
-    fn attach(file: &Path) -> Result<Self, Missing> {
-        let made = host(Command::new(tool("losetup")?).args(["--find", "--show"]).arg(file));
-        let reason = || Missing::on_this_host(format!("no loop device: {}", made.stderr().trim()));
-        made.status().success().then(|| Self(made.stdout().trim().into())).ok_or_else(reason)
-    }
-}
-
-impl Drop for Loop {
-    fn drop(&mut self) {
-        let _ = tool("losetup").map(|it| Command::new(it).args(["--detach", &self.0]).status());
-    }
-}
-
 #[test]
 fn a_block_device_serves_as_a_disk() {
     let (kernel, scratch) = (need!(Kernel::find(Series::V6_12)), Scratch::new());
     let image = sparse_image(&scratch, 2 << 20);
-    let device = need!(Loop::attach(&image));
-    let twice = Vm::new().args(["--disk", &device.0, "--disk", &device.0]).run();
+    let device = need!(LoopDevice::attach(&image));
+    let twice = Vm::new().args(["--disk", device.path(), "--disk", device.path()]).run();
     twice.exits(125).stderr_has("the block device is in use");
     let run = Vm::linux(&kernel)
-        .args(["--disk", &device.0])
+        .args(["--disk", device.path()])
         .shell("cat /sys/block/vda/size; echo written | dd of=/dev/vda conv=fsync")
         .dir(scratch.path())
         .run();

@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use perfvisor_tests::rig::Archive;
-use perfvisor_tests::{Kernel, Scratch, Series, host, need};
+use perfvisor_tests::{Kernel, LoopDevice, Scratch, Series, host, need};
 
 use crate::support::{Saved, assert_kept, ctl, keeper, perfvisor, serve, stop};
 
@@ -31,6 +31,23 @@ fn a_writable_disk_that_may_have_changed_is_refused() {
     assert_eq!(fs::read(scratch.join("disk")).unwrap(), [2; 512]);
     assert_kept(&scratch, "saved --disk faithful");
     assert_kept(&scratch, "saved --disk plain --disks-unchanged");
+}
+
+#[test]
+fn so_is_a_block_device_which_cannot_tell() {
+    let scratch = Scratch::new();
+    let device = need!(LoopDevice::attach(&scratch.write("disk", [1; 512])));
+    let device = device.path();
+    let vm = keeper(&scratch, &format!("--disk {device}"));
+    ctl(&scratch, "snapshot saved").success();
+    stop(vm);
+
+    for disk in [device, "disk"] {
+        let run = perfvisor(&scratch, &format!("--restore saved --disk {disk}")).run();
+        run.exits(125).stderr_has(&format!("{disk} cannot be shown unchanged"));
+        assert_eq!(run.stderr_has("--disks-unchanged").stdout(), "");
+    }
+    assert_kept(&scratch, &format!("saved --disk {device} --disks-unchanged"));
 }
 
 #[test]
