@@ -1,8 +1,8 @@
 //! A host process and the guest, at work in one share at the same time.
 
-use std::fs;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::{fs, thread};
 
 use perfvisor_tests::{Kernel, Output, Scratch, Series, Vm, host, need, perfvisor, shared, tool};
 
@@ -212,7 +212,7 @@ fn twenty_times_running_as_each_user() {
         ("sqlite-two-writers.sh", "delete", rows),
         ("sqlite-two-writers.sh", "wal", rows),
     ];
-    for (round, user) in (1..=20).flat_map(|round| users().into_iter().map(move |it| (round, it))) {
+    let run = |round, user| {
         let place = Workplace::new(&kernel, user);
         place.work_at_once(5);
         for (cases, (name, argument, right)) in
@@ -225,5 +225,11 @@ fn twenty_times_running_as_each_user() {
             place.shell(&script).stdout_has(right);
         }
         eprintln!("round {round}, user {user:?}: right");
-    }
+    };
+    // A round mostly waits for the disk and for the other side, so the users work side by side.
+    thread::scope(|scope| {
+        for user in users() {
+            scope.spawn(move || (1..=20).for_each(|round| run(round, user)));
+        }
+    });
 }
