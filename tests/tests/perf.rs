@@ -285,13 +285,16 @@ fn bolt_and_autofdo_accept_the_recording() {
 fn perfs_own_branch_stack_test_passes() {
     let (kernel, _) = (need!(Kernel::find(Series::V6_12)), need!(tool("perf")));
     let scratch = Scratch::new();
-    let run = (Vm::linux(&kernel).args(["--accel", "soft", "--vpmu", "lbr", "--memory", "1G"]))
-        .dir(scratch.path())
-        .limit(Duration::from_secs(3600))
-        .env("TEMPDIR", "/tmp")
-        .args(["--cmdline", "sysctl.kernel.perf_event_max_sample_rate=30"])
-        .shell(r#"perf test -v "Check branch stack sampling" 2>&1"#)
-        .run();
-    println!("{run}");
-    run.success().stdout_has("Check branch stack sampling: Ok");
+    // The engine takes more samples, and the script would start 100,000 processes for them.
+    let soft = ["--accel", "soft", "--cmdline", "sysctl.kernel.perf_event_max_sample_rate=30"];
+    for options in [&[][..], &soft] {
+        let run = (Vm::linux(&kernel).args(["--vpmu", "lbr", "--memory", "1G"]).args(options))
+            .dir(scratch.path())
+            .limit(Duration::from_secs(3600))
+            .env("TEMPDIR", "/tmp")
+            .shell(r#"perf test -v "Check branch stack sampling" 2>&1"#)
+            .run();
+        println!("{run}");
+        run.success().stdout_has("Check branch stack sampling: Ok");
+    }
 }

@@ -30,7 +30,9 @@ fn linuxs_x86_selftests_pass() {
     );
 
     for accel in ACCELERATORS {
-        let vm = Vm::linux(&kernel).args(["--accel", accel]).dir(&folder).limit(LIMIT);
+        // `ldt_gdt` skips its test of invalidation across CPUs on one.
+        let vm =
+            Vm::linux(&kernel).args(["--accel", accel, "--cpus", "2"]).dir(&folder).limit(LIMIT);
         let run = names.iter().fold(vm, |vm, name| vm.step(name, &format!("./{name}"))).run();
         let mut failures = Vec::new();
         for name in &names {
@@ -47,9 +49,10 @@ fn linuxs_x86_selftests_pass() {
 }
 
 const EXIT_EVENTS: &str = "Number of exit events";
+const CONTENTION: &str = "kernel lock contention";
 
 /// The tests of Debian 12's perf 6.1 that are left out of the main run, and why.
-const LEFT_OUT: [(&str, &str); 5] = [
+const LEFT_OUT: [(&str, &str); 6] = [
     ("Check branch stack sampling", "it is slow, and has a test of its own"),
     ("Setup struct perf_event_attr", "it fails on any host: it expects an older sample_type"),
     ("Test dwarf unwind", "it fails on any host: Debian strips the symbols that it looks for"),
@@ -62,6 +65,12 @@ const LEFT_OUT: [(&str, &str); 5] = [
         "it samples `true` at every cycle, and gives up after 1,000 wake-ups. Only Linux's throttle \
          lets the program advance, by some hundreds of samples a tick, and here it spans more ticks \
          than on hardware. Later versions use a dummy event. It is run below with a lower limit",
+    ),
+    (
+        CONTENTION,
+        "it fails if no lock happens to be contended. We offer no paravirtual spinlocks, so Linux uses \
+         plain ones that have no tracepoint, and its other locks are contended only a few times in a \
+         run. It is run below, with several tries",
     ),
 ];
 
@@ -109,6 +118,9 @@ fn perf_test_passes() {
         "cd /proc/sys/kernel; echo 25 >perf_cpu_time_max_percent; echo 1000 >perf_event_max_sample_rate
          perf test '{EXIT_EVENTS}' 2>&1"
     );
+    let contended = format!(
+        "for try in $(seq 8); do perf test '{CONTENTION}' 2>&1 | grep ': Ok' && exit; done"
+    );
     for accel in ACCELERATORS {
         // The test of lock contention needs a second CPU to contend with.
         let run = Vm::linux(&kernel)
@@ -116,6 +128,7 @@ fn perf_test_passes() {
             .dir(scratch.path())
             .limit(LIMIT)
             .step("all", &format!("perf test -s $({numbers}) 2>&1"))
+            .step("contended", &contended)
             .step("throttled", &throttled)
             .run();
         let all = run.step("all").stdout().into_owned();
@@ -127,8 +140,10 @@ fn perf_test_passes() {
             .filter(|line| line.contains("FAILED") || line.contains(": Skip") && !may_skip(line))
             .collect();
         let passed = all.matches(": Ok").count();
+        print!("{all}");
         println!("--accel {accel}: {passed} passed, {} skipped", all.matches(": Skip").count());
-        assert!(passed > 80 && unexplained.is_empty(), "--accel {accel}: {unexplained:#?}\n{all}");
+        assert!(passed > 80 && unexplained.is_empty(), "--accel {accel}: {unexplained:#?}");
+        run.step("contended").stdout_has(": Ok");
         run.step("throttled").stdout_has(": Ok");
     }
 }
