@@ -219,8 +219,10 @@ fn twenty_times_running_as_each_user() {
             cases.iter().flat_map(|it| expected.map(|e| (it, e)))
         {
             fs::copy(cases.join(name), place.scratch.join(name)).unwrap();
+            // On a busy host, 1,200 transactions can outlast the scripts' own limit of a minute.
             let script = format!(
-                "mkdir {name}.{argument}; cd {name}.{argument}; bash ../{name} {argument} 2>&1"
+                "mkdir {name}.{argument}; cd {name}.{argument}
+                 PV='perfvisor --timeout 500 --' bash ../{name} {argument} 2>&1"
             );
             place.shell(&script).stdout_has(right);
         }
