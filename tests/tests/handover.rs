@@ -99,6 +99,10 @@ fn linux_6_1_as_the_host_runs_guests_without_a_pmu_and_names_a_kernel_for_the_re
             "probe",
             "$PERFVISOR --accel kvm --kernel bare_metal --cmdline probe --timeout 1",
         ),
+        recording(
+            "interrupts",
+            "$PERFVISOR --accel kvm --kernel bare_metal --cmdline interrupts --stats-json stats.json",
+        ),
     ];
     need!(rig::run_in_rig(&scratch, &kernel, "clearcpuid=aes maxcpus=1", &script.concat()));
     let step = |name| recorded(scratch.path(), name);
@@ -109,6 +113,11 @@ fn linux_6_1_as_the_host_runs_guests_without_a_pmu_and_names_a_kernel_for_the_re
     step("lbr").exits(125).stderr_has("a newer kernel, such as 6.12");
     step("plain").exits(124).stderr_has(" vdso32=0");
     step("probe").exits(1).stdout_has("APIC off 0x0\nAPIC on 0x1\nhypercall 0xfffffc18\n");
+
+    // Each interrupt comes once, and a halt that it ends at once leaves the vCPU's state in KVM.
+    step("interrupts").stdout_has("interrupts 0x400\nwith IF clear 0x0\n");
+    let stats = Stats::read(scratch.join("stats.json"));
+    assert!(stats.get("exits/halt") == 1024.0 && stats.get("vcpu_switches") < 20.0, "{stats}");
 }
 
 /// An XSAVES or XRSTORS of the LBRs in a native stretch ends the run with status 125.

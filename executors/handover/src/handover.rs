@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use engine::bits::rflags;
 use engine::{Cpu, Exit, Platform, RdpmcTrap};
 use executor::{
     NativeExecutor, NativeExit, NativePlatform, RunTime, Stretch, host_tsc, thread_time,
@@ -11,6 +12,7 @@ use executor::{
 use vpmu::LbrStack;
 
 use crate::engine_side::EngineSide;
+use crate::halt_poll::HaltPoll;
 use crate::policy::Next;
 use crate::rdpmc::{self, RdpmcGuard};
 use crate::{Runner, SavedLbrs, Settings, Stats, StopHook};
@@ -27,6 +29,7 @@ pub struct Handover {
     rdpmc: RdpmcGuard,
     /// Native execution may have changed page tables and code since the engine last ran.
     engine_is_stale: bool,
+    halt_poll: HaltPoll,
     run_time: RunTime,
     /// The cost of an exit.
     round_trip: Duration,
@@ -47,6 +50,7 @@ impl Handover {
             saved_lbrs: SavedLbrs::new(&mut cpu.pmu),
             rdpmc: RdpmcGuard::new(settings.ticks_per_second),
             engine_is_stale: false,
+            halt_poll: HaltPoll::new(settings.ticks_per_second),
             run_time: RunTime::new((settings.ticks_per_second / 1000) as u32),
             round_trip,
         }
@@ -80,13 +84,14 @@ impl Handover {
         on_stop: StopHook<P>,
     ) -> Result<Option<Exit>> {
         let start = host_tsc();
+        self.halt_poll.resume(start);
         self.engine.policy.leave_engine(&mut cpu.pmu);
         self.saved_lbrs.switch_out(&mut self.live_lbrs, &mut cpu.pmu, &mut stats.counts);
         self.native.load(&mut cpu.vcpu, !cpu.engine.flushes.is_empty())?;
         cpu.engine.flushes.clear();
         let loaded = host_tsc();
 
-        let mut ring = cpu.state.ring();
+        let (mut ring, mut polled, mut is_wanted_back) = (cpu.state.ring(), 0, false);
         let last = loop {
             let limit = self.engine.policy.native_ticks(&cpu.pmu, ring);
             let mut stretch = self.native.run(cpu, platform, limit, &mut stats.exits)?;
@@ -99,6 +104,11 @@ impl Handover {
                     self.native.show(cpu);
                     on_stop(cpu, platform, self.round_trip)
                 }
+                NativeExit::Halted => {
+                    self.native.show(cpu);
+                    cpu.state.rflags & (rflags::IF | rflags::TF) == rflags::IF
+                        && !rdpmc::is_after_trap(cpu)
+                }
                 _ => false,
             };
             if !goes_on {
@@ -107,7 +117,20 @@ impl Handover {
             ring = stretch.ring;
             let overflowed = self.engine.count(cpu, platform, ring, stretch.ticks);
             let policy = &self.engine.policy;
-            if overflowed || policy.is_bursting() || policy.prefers_engine(ring) {
+            let needs_engine = overflowed || policy.is_bursting() || policy.prefers_engine(ring);
+            if stretch.exit == NativeExit::Halted {
+                let halted = host_tsc();
+                let is_woken = !needs_engine && self.halt_poll.wait(|| platform.poll(), host_tsc);
+                polled += host_tsc().saturating_sub(halted);
+                if !is_woken {
+                    // A sample that fell due in the spin is the HLT's, not that of whatever runs next.
+                    is_wanted_back = !needs_engine
+                        && platform.poll().stop
+                        && !on_stop(cpu, platform, self.round_trip);
+                    break Stretch { ticks: 0, ..stretch };
+                }
+                stats.exits.halt += 1;
+            } else if needs_engine {
                 break Stretch { ticks: 0, ring, exit: NativeExit::Served };
             }
         };
@@ -132,12 +155,12 @@ impl Handover {
             self.engine.count(cpu, platform, ring, ticks);
         }
         self.engine.take_over(cpu, trapped, stats);
-        stats.native_ticks += stopped.saturating_sub(loaded);
+        stats.native_ticks += stopped.saturating_sub(loaded + polled);
         stats.switch_ticks += loaded.saturating_sub(start) + host_tsc().saturating_sub(stopped);
         Ok(match exit {
             NativeExit::Stopped => Some(Exit::Stopped),
             NativeExit::TripleFault => Some(Exit::TripleFault),
-            _ => None,
+            _ => is_wanted_back.then_some(Exit::Stopped),
         })
     }
 }
@@ -150,6 +173,7 @@ impl<P: NativePlatform> Runner<P> for Handover {
         stats: &mut Stats,
         on_stop: StopHook<P>,
     ) -> Result<Exit> {
+        self.halt_poll.resume(host_tsc());
         loop {
             let exit = match self.engine.next(cpu) {
                 Next::Engine(budget) => self.run_engine(cpu, platform, budget, stats),

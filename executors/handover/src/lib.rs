@@ -5,6 +5,7 @@
 //! use one in another VMM. A [`UserHandover`] does the same for an executor of ring 3 alone.
 
 mod engine_side;
+mod halt_poll;
 mod handover;
 mod lbr_switch;
 mod payoff;

@@ -50,14 +50,18 @@ pub fn trap_rdpmc(cpu: &Cpu) -> Option<RdpmcTrap> {
     cpu.plant_trap(is_usable.then_some(high << 32 | low >> 48 << 16 | low & 0xFFFF)?)
 }
 
+/// Whether the HLT that has just run natively was a planted one.
+pub fn is_after_trap(cpu: &Cpu) -> bool {
+    cpu.state.is_64_bit() && cpu.has_had_trap(cpu.state.rip.wrapping_sub(1))
+}
+
 /// If the HLT that has just run natively was a planted one, goes back to it for the engine, and
 /// returns the ring in which the #GP was raised.
 pub fn rewind_to_trap(cpu: &mut Cpu) -> Option<Ring> {
-    let rip = cpu.state.rip.wrapping_sub(1);
-    if !cpu.state.is_64_bit() || !cpu.has_had_trap(rip) {
+    if !is_after_trap(cpu) {
         return None;
     }
-    cpu.state.rip = rip;
+    cpu.state.rip = cpu.state.rip.wrapping_sub(1);
     let frame = cpu.engine.ram().peek_words(&cpu.state, cpu.state.gpr[RSP]);
     let [_error_code, _rip, cs] = frame.unwrap_or_default();
     Some(if cs & 3 == 0 { Ring::Kernel } else { Ring::User })

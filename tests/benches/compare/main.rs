@@ -18,6 +18,7 @@ mod record;
 mod release;
 mod scaling;
 mod turns;
+mod wake_ups;
 mod watchpoint;
 
 use std::env;
@@ -51,6 +52,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("kvm-sample", kvm::sample_cost),
     ("kvm-linux", linux_sample::run),
     ("kvm-overlap", kvm::overlap),
+    ("kvm-wake-ups", wake_ups::run),
     ("switch", kvm::switch_cost),
 ];
 const DEFAULT_ROUNDS: usize = 5;
