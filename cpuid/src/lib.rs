@@ -29,6 +29,7 @@ mod overrides;
 mod pmu_model;
 mod processor;
 mod rules;
+mod speculation;
 mod table;
 
 pub use dump::{Dump, DumpError, Format, Group};
@@ -41,4 +42,5 @@ pub use overrides::{Override, ParseOverrideError};
 pub use pmu_model::{Microarchitecture, ParsePmuModelError, PmuModel};
 pub use processor::{Location, Processor};
 pub use rules::{Finding, Report, Severity, Verdict};
+pub use speculation::SpeculationControls;
 pub use table::{CpuidTable, DuplicateLeaf, Entry, Live, Register, Registers};

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use crate::features::Flag;
 use crate::{
     CpuidTable, Feature, Features, Finding, Microarchitecture, Override, PmuModel, Processor,
-    Registers, Severity, leaf,
+    Registers, Severity, SpeculationControls, leaf,
 };
 
 /// The core crystal clock of leaf 0x15. A guest takes it for the rate of the APIC timer.
@@ -47,6 +47,7 @@ pub struct CpuModel {
     vcpus: u32,
     tsc_khz: u32,
     features: Features,
+    speculation_controls: SpeculationControls,
     overrides: Vec<Override>,
     allow_inconsistent: bool,
 }
@@ -55,7 +56,21 @@ impl CpuModel {
     /// Describes a processor. Without [`Feature::Xsaves`], the LBRs are reached through MSRs alone.
     pub fn new(pmu: PmuModel, vcpus: u32, tsc_khz: u32, features: Features) -> Self {
         let pmu = if features.has(Feature::Xsaves) { pmu } else { pmu.without_lbr_xsave() };
-        Self { pmu, vcpus, tsc_khz, features, overrides: Vec::new(), allow_inconsistent: false }
+        Self {
+            pmu,
+            vcpus,
+            tsc_khz,
+            features,
+            speculation_controls: SpeculationControls::default(),
+            overrides: Vec::new(),
+            allow_inconsistent: false,
+        }
+    }
+
+    /// Shows these controls, where there would be none. Whoever runs the guest must serve their MSRs.
+    #[must_use]
+    pub fn with_speculation_controls(self, speculation_controls: SpeculationControls) -> Self {
+        Self { speculation_controls, ..self }
     }
 
     /// Sets registers by hand, after everything else. This changes what CPUID says, and not what the
@@ -106,6 +121,7 @@ impl CpuModel {
         for flag in self.features.iter().map(Feature::flag) {
             table.edit(flag.leaf, flag.subleaf)[flag.register] |= flag.mask;
         }
+        self.speculation_controls.show(&mut table);
         let mut intended = Vec::new();
         if let Some(fault) = self.pmu.fault() {
             fault.bend(&mut table);

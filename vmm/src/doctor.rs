@@ -8,7 +8,7 @@ use engine::{Exception, Translation};
 use kvm::{HostKvm, Outcome};
 use process::HostProcess;
 
-use crate::accel::trial;
+use crate::accel::{self, flaws, trial};
 use crate::ending::Ending;
 
 pub fn run() -> Result<Ending> {
@@ -28,6 +28,11 @@ fn report(out: &mut impl Write) -> io::Result<()> {
     let mut label = "guest features";
     for line in offered.chunks(8) {
         row(out, std::mem::take(&mut label), &line.join(" "))?;
+    }
+    let hidden = flaws::hidden(&flaws::host_report);
+    if !hidden.is_empty() {
+        let names = hidden.join(" ");
+        row(out, "hidden flaws", &format!("{names}: a guest's Linux will not mitigate them"))?;
     }
 
     writeln!(out, "\nEngine")?;
@@ -113,6 +118,8 @@ fn describe(out: &mut impl Write, host: &HostKvm) -> io::Result<()> {
     row(out, "XSAVES", xsaves)?;
     let faults = found.rdpmc == Outcome::Exception(Exception::GP);
     row(out, "RDPMC", either(faults, "raises #GP, which the engine takes back", "not caught"))?;
+    let controls = accel::kvm_defences(host).controls.to_string();
+    row(out, "against Spectre", if controls.is_empty() { "no controls" } else { &controls })?;
     row(out, "watchpoints", either(found.runs_watchpoints, "work", "fire only in the engine"))?;
     row(out, "cost of an exit", &format!("{:.1} µs", found.round_trip.as_secs_f64() * 1e6))?;
     let withheld =

@@ -47,7 +47,9 @@ pub fn lines_from<'a>(log: &'a str, mark: &'a str) -> impl Iterator<Item = Strin
 /// The first lines of the first few warnings, and of faulting MSR accesses.
 pub fn warnings(log: &str) -> impl Iterator<Item = String> {
     let marks = ["WARNING:", "unchecked MSR access", "BUG:"];
-    marks.into_iter().flat_map(|mark| lines_from(log, mark).take(3))
+    // That one is Linux's verdict on the host's processor.
+    let is_fault = |line: &String| !line.contains("leaves CPU vulnerable to RETBleed");
+    marks.into_iter().flat_map(move |mark| lines_from(log, mark).filter(is_fault).take(3))
 }
 
 /// What came of sampling in one mode.

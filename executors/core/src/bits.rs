@@ -112,6 +112,9 @@ pub mod dr7 {
 
 /// The MSRs that live in [`CpuState`](crate::CpuState).
 pub mod msr {
+    pub const SPEC_CTRL: u32 = 0x48;
+    pub const PRED_CMD: u32 = 0x49;
+    pub const TSX_CTRL: u32 = 0x122;
     pub const SYSENTER_CS: u32 = 0x174;
     pub const SYSENTER_ESP: u32 = 0x175;
     pub const SYSENTER_EIP: u32 = 0x176;
@@ -125,4 +128,13 @@ pub mod msr {
     pub const GS_BASE: u32 = 0xC000_0101;
     pub const KERNEL_GS_BASE: u32 = 0xC000_0102;
     pub const TSC_AUX: u32 = 0xC000_0103;
+}
+
+/// IA32_ARCH_CAPABILITIES.
+pub mod arch_capabilities {
+    pub const RDCL_NO: u64 = 1 << 0;
+    pub const IBRS_ALL: u64 = 1 << 1;
+    pub const RSBA: u64 = 1 << 2;
+    pub const IF_PSCHANGE_MC_NO: u64 = 1 << 6;
+    pub const TSX_CTRL: u64 = 1 << 7;
 }

@@ -5,7 +5,7 @@ use crate::bits::{cr0, efer, msr, seg};
 use crate::paging::is_canonical;
 
 impl CpuState {
-    /// The register behind one of the MSRs in [`bits::msr`](crate::bits::msr).
+    /// The register behind an MSR, if that is part of this state.
     pub fn core_msr(&mut self, index: u32) -> Option<&mut u64> {
         Some(match index {
             msr::SYSENTER_CS => &mut self.sysenter_cs,

@@ -3,7 +3,7 @@
 use vpmu::Vpmu;
 
 use crate::bits::seg;
-use crate::{CpuState, Exception};
+use crate::{CpuState, Exception, Speculation};
 
 /// One vCPU's architectural state. It rests here, and an executor borrows it to run the vCPU.
 pub struct VcpuState {
@@ -11,6 +11,8 @@ pub struct VcpuState {
     pub state: CpuState,
     /// The core's PMU.
     pub pmu: Vpmu,
+    /// The core's speculation controls.
+    pub speculation: Speculation,
     /// An exception to deliver before the next instruction.
     pub pending_exception: Option<Exception>,
 }
@@ -18,7 +20,12 @@ pub struct VcpuState {
 impl VcpuState {
     /// A vCPU in its reset state.
     pub fn new(pmu: Vpmu) -> Self {
-        Self { state: CpuState::default(), pmu, pending_exception: None }
+        Self {
+            state: CpuState::default(),
+            pmu,
+            speculation: Speculation::default(),
+            pending_exception: None,
+        }
     }
 
     /// Applies INIT: as a reset, but the FPU and most MSRs keep their values. Flush the TLB after it.

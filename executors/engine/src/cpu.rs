@@ -61,6 +61,7 @@ impl DerefMut for Cpu {
 pub(crate) struct Core<'a> {
     pub state: &'a mut CpuState,
     pub pmu: &'a mut Vpmu,
+    pub speculation: &'a mut executor::Speculation,
     pub pending_exception: &'a mut Option<Exception>,
     pub engine: &'a mut Engine,
     pub platform: &'a mut dyn Platform,
@@ -72,8 +73,8 @@ impl<'a> Core<'a> {
         vcpu: &'a mut VcpuState,
         platform: &'a mut dyn Platform,
     ) -> Self {
-        let VcpuState { state, pmu, pending_exception } = vcpu;
-        Self { state, pmu, pending_exception, engine, platform }
+        let VcpuState { state, pmu, speculation, pending_exception } = vcpu;
+        Self { state, pmu, speculation, pending_exception, engine, platform }
     }
 }
 

@@ -11,7 +11,7 @@ mod vm;
 use std::io;
 
 use anyhow::{Result, anyhow, ensure};
-use cpuid::{Feature, Features, PmuModel, Registers};
+use cpuid::{Feature, Features, PmuModel, Registers, SpeculationControls};
 use executor::Exception;
 use kvm_bindings::{
     KVM_CAP_EXIT_ON_EMULATION_FAILURE, KVM_CAP_IMMEDIATE_EXIT, KVM_CAP_SYNC_REGS,
@@ -39,6 +39,8 @@ pub struct HostKvm {
     pub kvm: Kvm,
     /// What both executors can offer.
     pub features: Features,
+    /// The speculation controls that it lists.
+    pub speculation_controls: SpeculationControls,
     /// What the probes found.
     pub findings: Findings,
 }
@@ -70,7 +72,8 @@ impl HostKvm {
         if !findings.follows_xcr0 {
             features = features.without(Feature::Xsave);
         }
-        Ok(Self { kvm, features, findings })
+        let speculation_controls = SpeculationControls::reported_by(listed(supported.as_slice()));
+        Ok(Self { kvm, features, speculation_controls, findings })
     }
 
     /// Why a guest with this PMU that spends time in its kernel, as Linux does, should not use this KVM.
@@ -93,9 +96,9 @@ impl HostKvm {
         }
     }
 
-    /// Whether SYSRET leaves SS unusable if it was null, as on AMD's processors. A kernel that is
-    /// told of an Intel one does not work around that.
-    pub fn sysret_keeps_null_ss(&self) -> bool {
+    /// Whether the processor is of AMD's design, for which a kernel that is told of an Intel one makes
+    /// no allowance.
+    pub fn is_amd(&self) -> bool {
         let vendor = raw_cpuid::CpuId::new().get_vendor_info();
         vendor.is_some_and(|name| matches!(name.as_str(), "AuthenticAMD" | "HygonGenuine"))
     }
@@ -125,11 +128,7 @@ fn processor_features() -> Features {
 /// that need its help.
 fn features(processor: Features, supported: &[kvm_cpuid_entry2], is_native: bool) -> Features {
     use Feature::{Avx512f, GigabytePages, Rdpid, Rdtscp, Smap, Smep};
-    let kvm_cpuid = |leaf, subleaf| {
-        let entry = supported.iter().find(|entry| (entry.function, entry.index) == (leaf, subleaf));
-        let kvm_cpuid_entry2 { eax, ebx, ecx, edx, .. } = entry.copied().unwrap_or_default();
-        Registers { eax, ebx, ecx, edx }
-    };
+    let kvm_cpuid = listed(supported);
     if is_native {
         return processor.supported_by(kvm_cpuid);
     }
@@ -137,6 +136,15 @@ fn features(processor: Features, supported: &[kvm_cpuid_entry2], is_native: bool
         .into_iter()
         .filter(|feature| !feature.is_reported_by(kvm_cpuid))
         .fold(processor, Features::without)
+}
+
+/// CPUID as KVM's `supported` leaves have it.
+fn listed(supported: &[kvm_cpuid_entry2]) -> impl Fn(u32, u32) -> Registers + Copy {
+    move |leaf, subleaf| {
+        let entry = supported.iter().find(|entry| (entry.function, entry.index) == (leaf, subleaf));
+        let kvm_cpuid_entry2 { eax, ebx, ecx, edx, .. } = entry.copied().unwrap_or_default();
+        Registers { eax, ebx, ecx, edx }
+    }
 }
 
 #[cfg(test)]

@@ -140,13 +140,13 @@ impl TinyGuest {
         let vm = Vm::new(kvm, ram.clone())?;
         let mut vcpu = vm.create_vcpu(0, &table)?;
         vm::set_tsc_offset(&vcpu, 0)?;
-        let registers = Registers::new(&mut vcpu, table.supported_xcr0())?;
+        let registers = Registers::new(&mut vcpu, table.supported_xcr0(), &[])?;
         Ok(Self { vcpu, _vm: vm, ram, registers, end: start.clone(), start })
     }
 
     fn load(&mut self, code: &[u8]) -> Result<()> {
         self.ram.write_slice(&[code, &[HLT]].concat(), GuestAddress(CODE))?;
-        self.registers.load(&mut self.vcpu, &mut self.start, true)
+        self.registers.load(&mut self.vcpu, &mut self.start, &mut Default::default(), true)
     }
 
     fn enter(&mut self) -> Result<Option<Outcome>> {
@@ -171,7 +171,7 @@ impl TinyGuest {
         self.vcpu.set_kvm_immediate_exit(1);
         self.enter()?;
         self.vcpu.set_kvm_immediate_exit(0);
-        self.registers.store(&mut self.vcpu, &mut self.end)?;
+        self.registers.store(&mut self.vcpu, &mut self.end, &mut Default::default())?;
         Ok(match self.end.rip.wrapping_sub(HANDLERS + 1) {
             vector @ 0..32 => Outcome::Exception(vector as u8),
             _ => outcome,

@@ -4,9 +4,9 @@
 //! system call. The rest takes one call for each group, so a group is written only if it changed.
 #![allow(unsafe_code, reason = "KVM_SET_XSAVE reads a buffer whose size depends on the host")]
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use executor::bits::{cr0, msr, seg};
-use executor::{CpuState, DescriptorTable, Exception, Segment};
+use executor::{CpuState, DescriptorTable, Exception, Segment, Speculation};
 use kvm_bindings::{
     KVM_VCPUEVENT_VALID_NMI_PENDING, KVM_VCPUEVENT_VALID_SHADOW, KVMIO, Msrs, kvm_debugregs,
     kvm_dtable, kvm_msr_entry, kvm_regs, kvm_segment, kvm_sregs, kvm_vcpu_events, kvm_xcrs,
@@ -39,23 +39,43 @@ const MSRS: [(u32, Field); 10] = [
 pub struct Registers {
     /// What KVM holds, while the engine has the vCPU. `None` until the first transfer.
     in_kvm: Option<CpuState>,
+    /// The first `core_msrs` of [`MSRS`], then the speculation controls that KVM keeps.
     msrs: Msrs,
+    core_msrs: usize,
+    makes_barriers: bool,
     xsave: Box<kvm_xsave>,
     supported_xcr0: u64,
 }
 
 impl Registers {
-    pub fn new(vcpu: &mut VcpuFd, supported_xcr0: u64) -> Result<Self> {
+    pub fn new(vcpu: &mut VcpuFd, supported_xcr0: u64, speculation_msrs: &[u32]) -> Result<Self> {
         vcpu.sync_regs_mut().sregs = vcpu.get_sregs().context("cannot read KVM's registers")?;
-        let entries = MSRS.map(|(index, _)| kvm_msr_entry { index, ..Default::default() });
+        let entry = |index| kvm_msr_entry { index, ..Default::default() };
+        let entries = MSRS.map(|(index, _)| entry(index));
         let known = vcpu.get_msrs(&mut Msrs::from_entries(&entries)?)?;
         ensure!(known >= MSRS.len() - 1, "KVM lacks MSR {:#x}", MSRS[known].0);
-        let msrs = Msrs::from_entries(&entries[..known])?;
-        Ok(Self { in_kvm: None, msrs, xsave: Box::default(), supported_xcr0 })
+        let mut msrs = Msrs::from_entries(&entries[..known])?;
+        for &index in speculation_msrs.iter().filter(|&&index| index != msr::PRED_CMD) {
+            msrs.push(entry(index))?;
+        }
+        Ok(Self {
+            in_kvm: None,
+            msrs,
+            core_msrs: known,
+            makes_barriers: speculation_msrs.contains(&msr::PRED_CMD),
+            xsave: Box::default(),
+            supported_xcr0,
+        })
     }
 
     /// Gives `state` to KVM, with no event or shadow. Part of it waits for the next `KVM_RUN`.
-    pub fn load(&mut self, vcpu: &mut VcpuFd, state: &mut CpuState, flush_tlb: bool) -> Result<()> {
+    pub fn load(
+        &mut self,
+        vcpu: &mut VcpuFd,
+        state: &mut CpuState,
+        speculation: &mut Speculation,
+        flush_tlb: bool,
+    ) -> Result<()> {
         let old = self.in_kvm.take();
         let differs = |same: &dyn Fn(&CpuState) -> bool| !old.as_ref().is_some_and(same);
 
@@ -72,19 +92,7 @@ impl Registers {
             vcpu.set_debug_regs(&kvm_debugregs { db, dr6, dr7, ..Default::default() })
                 .context("KVM refused the debug registers")?;
         }
-        let mut msrs_changed = old.is_none();
-        for (entry, (_, field)) in self.msrs.as_mut_slice().iter_mut().zip(MSRS) {
-            let value = *field(state);
-            msrs_changed |= std::mem::replace(&mut entry.data, value) != value;
-        }
-        if msrs_changed {
-            let written = vcpu.set_msrs(&self.msrs)?;
-            ensure!(
-                written == self.msrs.as_slice().len(),
-                "KVM refused MSR {:#x}",
-                MSRS[written].0
-            );
-        }
+        self.load_msrs(vcpu, state, speculation, old.is_none())?;
 
         let before = kvm_sregs { interrupt_bitmap: [0; _], ..vcpu.sync_regs_mut().sregs };
         let sregs = system_registers(state, before);
@@ -114,7 +122,12 @@ impl Registers {
 
     /// Takes the state from KVM. A `KVM_RUN` must have finished the last exit, and the last `load`.
     /// Returns the exception or interrupt whose delivery had begun.
-    pub fn store(&mut self, vcpu: &mut VcpuFd, state: &mut CpuState) -> Result<Option<Exception>> {
+    pub fn store(
+        &mut self,
+        vcpu: &mut VcpuFd,
+        state: &mut CpuState,
+        speculation: &mut Speculation,
+    ) -> Result<Option<Exception>> {
         show(vcpu, state);
         let undelivered = store_events(&vcpu.sync_regs_mut().events, state);
         if undelivered.is_some_and(|event| event.vector == Exception::PF) {
@@ -130,11 +143,38 @@ impl Registers {
         let debug = vcpu.get_debug_regs().context("cannot read the debug registers")?;
         (state.dr, state.dr6, state.dr7) = (debug.db, debug.dr6, debug.dr7);
         vcpu.get_msrs(&mut self.msrs).context("cannot read the MSRs")?;
-        for (entry, (_, field)) in self.msrs.as_slice().iter().zip(MSRS) {
+        let (core, controls) = self.msrs.as_slice().split_at(self.core_msrs);
+        for (entry, (_, field)) in core.iter().zip(MSRS) {
             *field(state) = entry.data;
         }
+        controls.iter().for_each(|entry| speculation.adopt(entry.index, entry.data));
         self.in_kvm = Some(state.clone());
         Ok(undelivered)
+    }
+
+    fn load_msrs(
+        &mut self,
+        vcpu: &VcpuFd,
+        state: &mut CpuState,
+        speculation: &mut Speculation,
+        mut is_changed: bool,
+    ) -> Result<()> {
+        for (position, entry) in self.msrs.as_mut_slice().iter_mut().enumerate() {
+            let value = match position < self.core_msrs {
+                true => *MSRS[position].1(state),
+                false => speculation.read(entry.index).unwrap_or(0),
+            };
+            is_changed |= std::mem::replace(&mut entry.data, value) != value;
+        }
+        if is_changed {
+            set_msrs(vcpu, &self.msrs)?;
+        }
+        if speculation.take_barrier() && self.makes_barriers {
+            let (index, data) = (msr::PRED_CMD, Speculation::IBPB);
+            let barrier = kvm_msr_entry { index, data, ..Default::default() };
+            set_msrs(vcpu, &Msrs::from_entries(&[barrier])?)?;
+        }
+        Ok(())
     }
 
     fn load_fpu(&mut self, vcpu: &VcpuFd, state: &CpuState) -> Result<()> {
@@ -153,6 +193,11 @@ impl Registers {
         state.read_host_xsave(self.supported_xcr0 | X87_AND_SSE, self.xsave.region.as_bytes());
         Ok(())
     }
+}
+
+fn set_msrs(vcpu: &VcpuFd, msrs: &Msrs) -> Result<()> {
+    let refused = msrs.as_slice().get(vcpu.set_msrs(msrs)?);
+    refused.map_or(Ok(()), |entry| Err(anyhow!("KVM refused MSR {:#x}", entry.index)))
 }
 
 /// Copies the general and system registers from the `kvm_run` page.

@@ -2,6 +2,7 @@
 #![allow(unsafe_code, reason = "KVM is given guest RAM, and the TSC offset, by address")]
 
 use std::any::Any;
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result, ensure};
 use cpuid::{CpuidTable, Live};
@@ -40,6 +41,8 @@ pub struct Vm {
     /// Whether the host has AMD's idle HLT intercept, with which a HLT exits only if no virtual
     /// interrupt is pending.
     pub(crate) skips_hlt_exits: bool,
+    /// The MSRs of [`executor::Speculation`] that KVM keeps.
+    speculation_msrs: OnceLock<Vec<u32>>,
     /// Keeps the memory slots' mappings alive. Whoever runs a vCPU holds the `Vm`.
     _ram: Box<dyn Any + Send + Sync>,
 }
@@ -65,14 +68,7 @@ impl Vm {
             enable(KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE)
                 .context("KVM cannot switch its own PMU off")?;
         }
-        let allowed = CORE_MSRS.map(|(first, last)| MsrFilterRange {
-            flags: MsrFilterRangeFlags::READ | MsrFilterRangeFlags::WRITE,
-            base: first,
-            msr_count: last - first + 1,
-            bitmap: &[0xFF; 8],
-        });
-        fd.set_msr_filter(MsrFilterDefaultAction::DENY, &allowed)
-            .context("KVM refused the MSR filter")?;
+        filter_msrs(&fd, &[])?;
         fd.set_tss_address(REAL_MODE_TSS).context("KVM refused the real-mode TSS")?;
 
         for (slot, region) in (0..).zip(ram.iter()) {
@@ -86,7 +82,27 @@ impl Vm {
             // SAFETY: the regions are distinct mappings, which `_ram` keeps while a vCPU can run.
             unsafe { fd.set_user_memory_region(region) }.context("KVM refused the guest's RAM")?;
         }
-        Ok(Self { fd, skips_hlt_exits: has_idle_hlt_intercept(), _ram: Box::new(ram) })
+        Ok(Self {
+            fd,
+            skips_hlt_exits: has_idle_hlt_intercept(),
+            speculation_msrs: OnceLock::new(),
+            _ram: Box::new(ram),
+        })
+    }
+
+    /// Has KVM keep these MSRs of [`executor::Speculation`] and give them their effect. The engine
+    /// serves the rest. Call it at most once, before there is a vCPU.
+    pub fn keep_speculation_msrs(&self, msrs: Vec<u32>) -> Result<()> {
+        ensure!(self.speculation_msrs.set(msrs).is_ok(), "KVM's MSRs are settled already");
+        // A change of filter waits for a grace period.
+        match self.speculation_msrs() {
+            [] => Ok(()),
+            msrs => filter_msrs(&self.fd, msrs),
+        }
+    }
+
+    pub(crate) fn speculation_msrs(&self) -> &[u32] {
+        self.speculation_msrs.get_or_init(Vec::new)
     }
 
     /// A vCPU whose registers are mirrored in its `kvm_run` page at every exit.
@@ -111,6 +127,19 @@ impl Vm {
         }
         Ok(vcpu)
     }
+}
+
+/// Has every MSR exit but the core's and `others`.
+fn filter_msrs(fd: &VmFd, others: &[u32]) -> Result<()> {
+    let runs = CORE_MSRS.into_iter().chain(others.iter().map(|&msr| (msr, msr)));
+    let allowed = runs.map(|(first, last)| MsrFilterRange {
+        flags: MsrFilterRangeFlags::READ | MsrFilterRangeFlags::WRITE,
+        base: first,
+        msr_count: last - first + 1,
+        bitmap: &[0xFF; 8],
+    });
+    fd.set_msr_filter(MsrFilterDefaultAction::DENY, &allowed.collect::<Vec<_>>())
+        .context("KVM refused the MSR filter")
 }
 
 fn has_idle_hlt_intercept() -> bool {

@@ -34,6 +34,7 @@ pub fn assert_clean_log(log: &str) {
         "NMI received for unknown reason",
     ];
     assert!(log.contains("Linux version"), "this is not a whole kernel log:\n{log}");
+    let log = log.replace(RETBLEED_NOTICE, "");
     if let Some(at) = SYMPTOMS.iter().filter_map(|symptom| log.find(symptom)).min() {
         panic!(
             "the kernel complains:\n{}",
@@ -48,3 +49,7 @@ pub fn banner(log: &str) -> &str {
     let line = log.lines().find(|line| line.contains("Performance Events:"));
     line.unwrap_or_else(|| panic!("the kernel did not look for a PMU:\n{log}"))
 }
+
+/// What Linux rightly says on a host that has Retbleed, where it is given no IBRS.
+pub const RETBLEED_NOTICE: &str =
+    "WARNING: Spectre v2 mitigation leaves CPU vulnerable to RETBleed";

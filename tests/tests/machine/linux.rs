@@ -44,7 +44,7 @@ fn a_bzimage_finds_the_whole_machine_and_powers_off() {
         fact top $(grep 'System RAM' /proc/iomem | tail -n 1)
         fact kaslr $(( $(od -An -tu1 -j529 -N1 /sys/kernel/boot_params/data) & 2 ))
         echo l > /proc/sysrq-trigger; fact nmis $(dmesg | grep -c 'NMI backtrace for cpu')
-        fact complaints $(dmesg -r | grep -E '^<[0-3]>|unstable|Firmware Bug')
+        fact complaints $(dmesg -r | grep -E '^<[0-3]>|unstable|Firmware Bug' | grep -v 'vulnerable to RETBleed')
         dmesg; poweroff -f
     "#;
     let vm = Vm::linux(&kernel).args([

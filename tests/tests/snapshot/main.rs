@@ -7,4 +7,5 @@ mod format;
 mod linux;
 mod moves;
 mod rdpmc;
+mod speculation;
 mod support;

@@ -1,7 +1,7 @@
 //! The ways of executing a machine's instructions, and how each makes a vCPU's executors.
 
 mod choice;
-mod immunities;
+pub mod flaws;
 pub mod trial;
 
 use std::sync::{Arc, Mutex};
@@ -9,7 +9,8 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result};
 use cpuid::{CpuidTable, Features};
 use engine::Cpu;
-use executor::NativePlatform;
+use executor::bits::arch_capabilities::TSX_CTRL;
+use executor::{NativePlatform, Speculation};
 use handover::{EngineAlone, Handover, Mode, Runner, Settings, UserHandover};
 use kvm::{HostKvm, Kicker, KvmVcpu, Vm};
 use process::{HostProcess, ProcessVcpu, Zygote};
@@ -17,6 +18,7 @@ use sandbox::Role;
 use sync::lock;
 
 pub use self::choice::{Choice, select};
+use self::flaws::{Defences, host_report};
 use crate::vcpu::{MakeRunner, VcpuPlatform};
 
 /// A way of executing a whole machine.
@@ -47,12 +49,23 @@ impl Accelerator {
         }
     }
 
-    /// The guest's IA32_ARCH_CAPABILITIES: the speculative attacks that cannot work under it.
-    pub fn arch_capabilities(&self) -> u64 {
+    /// What it can show the guest against the processor's flaws.
+    pub fn defences(&self) -> Defences {
         match self {
-            Self::Kvm { host, .. } => host.arch_capabilities(),
-            _ => immunities::without_kvm(),
+            Self::Kvm { host, .. } => kvm_defences(host),
+            #[cfg(feature = "testing")]
+            Self::StandIn(_) if let Ok(answers) = std::env::var("PERFVISOR_TEST_KVM_ANSWERS") => {
+                Defences::from_answers(&answers)
+            }
+            _ => Defences::without_kvm(&host_report),
         }
+    }
+
+    /// Gives effect to as many of the guest's speculation controls as it can.
+    pub fn enforce(&self, guest: &Speculation) -> Result<()> {
+        let Self::Kvm { host, vm, .. } = self else { return Ok(()) };
+        let Defences { controls, capabilities } = kvm_defences(host);
+        vm.keep_speculation_msrs(guest.msrs_within(&Speculation::new(controls, capabilities)))
     }
 
     /// Whether guest code runs on the host's processor, where nothing is recorded.
@@ -73,8 +86,9 @@ impl Accelerator {
     /// What Linux must be told, beyond what CPUID says, to run under it.
     pub fn linux_parameter(&self) -> Option<&'static str> {
         match self {
-            // With no vDSO a 32-bit program uses INT 0x80, from which Linux returns by IRET.
-            Self::Kvm { host, .. } if host.sysret_keeps_null_ss() => Some("vdso32=0"),
+            // AMD's SYSRET leaves a null SS unusable. With no vDSO a 32-bit program uses INT 0x80,
+            // from which Linux returns by IRET.
+            Self::Kvm { host, .. } if host.is_amd() => Some("vdso32=0"),
             _ => None,
         }
     }
@@ -132,4 +146,13 @@ impl Accelerator {
             }
         })
     }
+}
+
+/// As [`Accelerator::defences`], for a KVM.
+pub fn kvm_defences(host: &HostKvm) -> Defences {
+    let (controls, capabilities) = match host.findings.native_ring_0 {
+        true => (host.speculation_controls, host.arch_capabilities()),
+        false => (Default::default(), host.arch_capabilities() & !TSX_CTRL),
+    };
+    Defences::under_kvm(Defences { controls, capabilities }, host.is_amd(), &host_report)
 }

@@ -47,13 +47,16 @@ impl Machine {
         let resources = Resources::new(choice, calibration.finish());
         let (tsc_khz, features) =
             (resources.clock.khz(), spec.offer(resources.accelerator.features()));
-        let model = CpuModel::new(spec.vpmu.model, spec.cpus, tsc_khz, features);
+        let defences = resources.accelerator.defences();
+        let model = CpuModel::new(spec.vpmu.model, spec.cpus, tsc_khz, features)
+            .with_speculation_controls(defences.controls);
+        let cpuid = spec.cpuid.table(&model)?;
         let blueprint = Blueprint {
             guest,
             panic_signal: loaded.panic_signal,
             pmu: *model.pmu(),
-            cpuid: spec.cpuid.table(&model)?.into(),
-            arch_capabilities: resources.accelerator.arch_capabilities(),
+            arch_capabilities: defences.capabilities_with(&cpuid),
+            cpuid: cpuid.into(),
             tsc_khz,
             spec,
         };
@@ -70,6 +73,7 @@ impl Machine {
         let Blueprint { spec, pmu, cpuid, panic_signal, .. } = &blueprint;
         let MachineSpec { cpus, memory, .. } = *spec;
         log::info!("{cpus} vCPUs at {} kHz, {memory} of RAM, vPMU {pmu}", clock.khz());
+        accelerator.enforce(&blueprint.speculation())?;
         let spool = Spool::default();
         let board = Board::new(spec, cpuid, *panic_signal, ram, clock, spool.clone())?;
         Ok(Self {

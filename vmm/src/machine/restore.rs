@@ -3,6 +3,7 @@
 use std::io::{BufRead, Seek};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use cpuid::SpeculationControls;
 use devices::GuestRam;
 use devices::ioapic::EdgeLine;
 use devices::serial::{self, Serial};
@@ -37,7 +38,8 @@ impl Machine {
         let ClockState { tsc } = sections.decode()?;
         let msrs = Msrs::new(&blueprint.pmu, blueprint.arch_capabilities);
         let read_vcpu = |index| {
-            Restored::read(&mut sections, &blueprint.cpuid, &blueprint.pmu, msrs.clone())
+            let (msrs, speculation) = (msrs.clone(), blueprint.speculation());
+            Restored::read(&mut sections, &blueprint.cpuid, &blueprint.pmu, msrs, speculation)
                 .with_context(|| format!("in vCPU {index}"))
         };
         let vcpus = (0..blueprint.spec.cpus).map(read_vcpu).collect::<Result<_>>()?;
@@ -104,7 +106,15 @@ impl Resources {
             Ok(())
         };
         let choice = accel::select(&blueprint.spec, blueprint.guest, &suits)?;
-        let exposures = blueprint.arch_capabilities & !choice.accelerator.arch_capabilities();
+        let defences = choice.accelerator.defences();
+        let idle = SpeculationControls::shown_by(&blueprint.cpuid).without(defences.controls);
+        if !idle.is_empty() {
+            log::warn!(
+                "the guest's speculation controls ({idle}) have no effect here, though it may \
+                 report mitigations that use them"
+            );
+        }
+        let exposures = defences.exposures(blueprint.arch_capabilities);
         if exposures != 0 && choice.accelerator.is_kvm() {
             log::warn!(
                 "the guest was told that it needs no mitigation for some CPU flaws \

@@ -110,12 +110,14 @@ impl Machine {
         let Blueprint { spec, pmu, cpuid, arch_capabilities, .. } = &*self.blueprint;
         let shared = engine::Shared::new(ram);
         let msrs = Msrs::new(pmu, *arch_capabilities);
+        let speculation = self.blueprint.speculation();
         let mut entry = match &self.start {
             Start::Boot(entry) => Some(CpuState::clone(entry)),
             Start::Resume { .. } => None,
         };
         let vcpus = self.observers.into_iter().enumerate().map(|(index, observers)| {
             let mut cpu = Cpu::new(&shared, cpuid.clone(), Vpmu::new(pmu), index as u32);
+            cpu.speculation = speculation;
             cpu.engine.timing = Some(Timing::new(board.clock, spec.cycles_are_time()));
             let platform = VcpuPlatform::new(board.clone(), index, msrs.clone());
             Vcpu::new(

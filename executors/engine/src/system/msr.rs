@@ -23,6 +23,7 @@ impl Core<'_> {
                 }
                 self.pmu.read_msr(index)
             }
+            None if self.speculation.has(index) => self.speculation.read(index),
             None => self.platform.read_msr(index),
         }
     }
@@ -45,6 +46,7 @@ impl Core<'_> {
                 let events = &mut self.engine.uncounted_events;
                 events.extend(event.filter(|event| events.len() < 64 && !events.contains(event)));
             }
+            None if self.speculation.has(index) => self.speculation.write(index, value)?,
             None => self.platform.write_msr(index, value)?,
         }
         self.state.efer = self.state.efer & !efer::LMA | old_efer & efer::LMA;
@@ -82,9 +84,9 @@ pub(super) fn wrmsr(core: &mut Core, _: &Decoded) -> Outcome {
     core.settle_pmu();
     let (index, value) =
         (core.state.gpr[RCX] as u32, core.state.gpr[RDX] << 32 | core.register(RAX, 4));
-    // The x2APIC's registers do not serialise, and here nor do the PMU's: beside vCPUs on KVM, each
-    // of the six writes in a PMI handler would have all of its code compared again.
-    if X2APIC_MSRS.contains(&index) || core.pmu.handles_msr(index) {
+    // The x2APIC's registers and the speculation controls do not serialise, and here nor do the PMU's:
+    // beside vCPUs on KVM, each of the six writes in a PMI handler would have its code compared again.
+    if X2APIC_MSRS.contains(&index) || core.pmu.handles_msr(index) || core.speculation.has(index) {
         core.end_slice();
     } else {
         core.serialize();

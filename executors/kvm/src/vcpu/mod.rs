@@ -45,7 +45,7 @@ impl KvmVcpu {
     pub fn new(vm: Arc<Vm>, apic_id: u32, cpuid: &CpuidTable, kicker: Arc<Kicker>) -> Result<Self> {
         let mut fd = vm.create_vcpu(apic_id, cpuid)?;
         Ok(Self {
-            registers: Registers::new(&mut fd, cpuid.supported_xcr0())?,
+            registers: Registers::new(&mut fd, cpuid.supported_xcr0(), vm.speculation_msrs())?,
             kicks: Kicks::new(&fd, kicker).context("cannot make a vCPU's timer")?,
             progress: Progress::default(),
             fd,
@@ -122,7 +122,7 @@ impl KvmVcpu {
     /// One `KVM_RUN`, with the exit served if the machine can serve it. Returns the time of the exit.
     fn enter(
         &mut self,
-        pmu: &Vpmu,
+        VcpuState { pmu, speculation, .. }: &VcpuState,
         platform: &mut dyn NativePlatform,
         exits: &mut Exits,
     ) -> Result<(NativeExit, u64)> {
@@ -159,9 +159,13 @@ impl KvmVcpu {
             Ok(
                 VcpuExit::X86Rdmsr(kvm_ioctls::ReadMsrExit { index, error, .. })
                 | VcpuExit::X86Wrmsr(kvm_ioctls::WriteMsrExit { index, error, .. }),
-            ) if pmu.handles_msr(index) => {
+            ) if pmu.handles_msr(index) || speculation.has(index) => {
                 (*error, self.cancelled) = (1, true);
-                (&mut exits.pmu_msr, NativeExit::Trapped)
+                let is_pmu = pmu.handles_msr(index);
+                (
+                    if is_pmu { &mut exits.pmu_msr } else { &mut exits.other_msr },
+                    NativeExit::Trapped,
+                )
             }
             Ok(VcpuExit::X86Rdmsr(access)) => {
                 let value = platform.read_msr(access.index);
@@ -196,7 +200,7 @@ impl KvmVcpu {
 impl NativeExecutor for KvmVcpu {
     fn load(&mut self, vcpu: &mut VcpuState, flush_tlb: bool) -> Result<()> {
         self.unfinished = true;
-        self.registers.load(&mut self.fd, &mut vcpu.state, flush_tlb)
+        self.registers.load(&mut self.fd, &mut vcpu.state, &mut vcpu.speculation, flush_tlb)
     }
 
     fn run(
@@ -227,7 +231,7 @@ impl NativeExecutor for KvmVcpu {
                 self.set_alarm(deadline, &platform.clock())?;
             }
             let (registers, timer_exits) = (self.fd.sync_regs_mut().regs, exits.timer);
-            let (exit, end) = self.enter(&vcpu.pmu, platform, exits)?;
+            let (exit, end) = self.enter(vcpu, platform, exits)?;
             let has_stood_still =
                 exits.timer != timer_exits && self.fd.sync_regs_mut().regs == registers;
             let patience = u64::from(platform.clock().khz()) / PATIENCE_DIVISOR;
@@ -251,10 +255,11 @@ impl NativeExecutor for KvmVcpu {
         // An access that spans pages, or a string instruction, can exit again as it finishes.
         self.fd.set_kvm_immediate_exit(1);
         while self.unfinished {
-            self.enter(&vcpu.pmu, platform, exits)?;
+            self.enter(vcpu, platform, exits)?;
         }
         self.fd.set_kvm_immediate_exit(0);
-        let undelivered = self.registers.store(&mut self.fd, &mut vcpu.state)?;
+        let undelivered =
+            self.registers.store(&mut self.fd, &mut vcpu.state, &mut vcpu.speculation)?;
         let cancelled = std::mem::take(&mut self.cancelled);
         vcpu.pending_exception = undelivered.filter(|_| !cancelled);
         Ok(())

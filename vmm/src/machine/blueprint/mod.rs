@@ -6,7 +6,8 @@ mod version_1;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use cpuid::{CpuidTable, Feature, Features, Live, PmuModel, Registers};
+use cpuid::{CpuidTable, Feature, Features, Live, PmuModel, Registers, SpeculationControls};
+use executor::Speculation;
 use handover::Mode;
 use snapshot::{Section, Sections};
 
@@ -108,6 +109,11 @@ impl Blueprint {
             arch_capabilities: machine.arch_capabilities,
             tsc_khz: machine.tsc_khz,
         })
+    }
+
+    /// A new vCPU's speculation controls.
+    pub fn speculation(&self) -> Speculation {
+        Speculation::new(SpeculationControls::shown_by(&self.cpuid), self.arch_capabilities)
     }
 
     /// Fails if the guest was shown a feature outside `offered`, which is what `who` has.

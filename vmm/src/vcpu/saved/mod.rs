@@ -6,6 +6,7 @@ mod pmu;
 use anyhow::{Context, Result, anyhow};
 use cpuid::{CpuidTable, PmuModel};
 use engine::{CpuState, Exception};
+use executor::Speculation;
 use serde::{Deserialize, Serialize};
 use snapshot::{Section, Sections, State};
 use vpmu::Vpmu;
@@ -21,7 +22,8 @@ struct SavedVcpu {
     /// A #GP on the stack may be one that KVM raised at an RDPMC, which is to be taken back.
     traps_rdpmc: bool,
     tsc_adjust: u64,
-    /// The number and value of each of the machine's MSRs that the guest can write.
+    /// The number and value of each of the machine's MSRs that the guest can write, and of each
+    /// speculation control.
     msrs: Vec<(u32, u64)>,
 }
 
@@ -45,16 +47,18 @@ pub struct Restored {
     traps_rdpmc: bool,
     tsc_adjust: u64,
     msrs: Msrs,
+    speculation: Speculation,
     pmu: Vpmu,
 }
 
 impl Restored {
-    /// Takes the sections that [`Vcpu::save`] made. `msrs` are those of a new vCPU.
+    /// Takes the sections that [`Vcpu::save`] made. `msrs` and `speculation` are a new vCPU's.
     pub fn read(
         sections: &mut Sections,
         cpuid: &CpuidTable,
         model: &PmuModel,
         mut msrs: Msrs,
+        mut speculation: Speculation,
     ) -> Result<Self> {
         let saved: SavedVcpu = sections.decode()?;
         let mut state = saved.core.restore()?;
@@ -63,7 +67,8 @@ impl Restored {
         }
         check(&state, cpuid)?;
         for (msr, value) in saved.msrs {
-            msrs.write(msr, value).map_err(|_| refused_msr(msr, value))?;
+            let written = msrs.write(msr, value).or_else(|_| speculation.write(msr, value));
+            written.map_err(|_| refused_msr(msr, value))?;
         }
         Ok(Self {
             state,
@@ -73,6 +78,7 @@ impl Restored {
             traps_rdpmc: saved.traps_rdpmc,
             tsc_adjust: saved.tsc_adjust,
             msrs,
+            speculation,
             pmu: pmu::restore(sections.decode()?, model)?,
         })
     }
@@ -91,7 +97,7 @@ impl Vcpu {
             awaits_startup: self.awaits_startup,
             traps_rdpmc: self.rdpmc_trap.is_some(),
             tsc_adjust: *tsc_adjust,
-            msrs: msrs.writable().collect(),
+            msrs: msrs.writable().chain(self.cpu.speculation.registers()).collect(),
         };
         let mut sections = vec![Section::new(&state)];
         sections.extend(
@@ -106,6 +112,7 @@ impl Vcpu {
         self.cpu.state = restored.state;
         self.cpu.pending_exception = restored.pending_exception;
         self.cpu.pmu = restored.pmu;
+        self.cpu.speculation = restored.speculation;
         self.cpu.engine.flush_tlb();
         // The guest may be in the middle of work on its PMU, where its next XSAVES must not run
         // natively. The hand-over policy goes by this count.
