@@ -100,6 +100,19 @@ fn for_each_record(
     Ok(())
 }
 
+/// The modules among `seen`, oldest first, that no later one has replaced. perf keeps one map for
+/// each name and each address, and takes its symbols from a kallsyms that has only these.
+fn still_loaded<'a>(seen: impl Iterator<Item = &'a Loaded>) -> Vec<&'a Loaded> {
+    let mut kept = Vec::<&Loaded>::new();
+    for new in seen.filter(|it| it.module.is_some() && !it.is_init) {
+        let is_apart =
+            |old: &Loaded| old.range.end <= new.range.start || new.range.end <= old.range.start;
+        kept.retain(|old| old.name != new.name && is_apart(old));
+        kept.push(new);
+    }
+    kept
+}
+
 /// All that it takes to turn notes into records, and to get the same each time.
 #[derive(Default)]
 struct Descriptions {
@@ -131,11 +144,12 @@ impl Descriptions {
             let (kernel, code) = (&self.modules[&id], self.modules[&id].image.header.code[0]);
             perf_file::kernel_map(&kernel.file(), text, code.end - code.start)
         });
-        let modules = self.modules.values().filter_map(|it| match &it.image.kind {
-            Kind::Loaded(Loaded { module: Some(_), range, .. }, _) => {
-                Some(perf_file::module_map(&it.file(), range.start, range.end - range.start))
-            }
+        let loaded = self.modules.values().filter_map(|it| match &it.image.kind {
+            Kind::Loaded(loaded, _) => Some(loaded),
             _ => None,
+        });
+        let modules = still_loaded(loaded).into_iter().map(|Loaded { name, range, .. }| {
+            perf_file::module_map(&format!("[{name}]"), range.start, range.end - range.start)
         });
         kernel.into_iter().chain(modules).flat_map(|mut map| map.finish()).collect()
     }
@@ -217,4 +231,29 @@ fn bpf_symbol(name: &str, start: u64, size: u64) -> Vec<u8> {
 fn build_id(module: &Module) -> Option<Vec<u8>> {
     let misc = if module.image.is_in_ring_0() { MISC_KERNEL } else { MISC_USER };
     Some(perf_file::build_id(&module.file(), module.identity.build_id()?, misc))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn perf_is_shown_one_module_for_each_name_and_address() {
+        let module = |name: &str, range, is_init| Loaded {
+            name: name.into(),
+            range,
+            module: Some(1),
+            is_init,
+        };
+        let seen = [
+            module("console", 0x1000..0x2000, false),
+            module("console", 0x2000..0x3000, true),
+            module("unloaded", 0x5000..0x6000, false),
+            module("reloaded", 0x7000..0x8000, false),
+            module("fuse", 0x2000..0x6000, false),
+            module("fuse", 0x6000..0x7000, true),
+            module("reloaded", 0x8000..0x9000, false),
+        ];
+        assert_eq!(still_loaded(seen.iter()), [&seen[0], &seen[4], &seen[6]]);
+    }
 }

@@ -218,7 +218,7 @@ impl Sources {
     }
 
     fn loaded(&mut self, loaded: &Loaded, linux: &Linux, memory: &dyn Memory) -> Option<Table> {
-        let Loaded { name, range, module } = loaded;
+        let Loaded { name, range, module, .. } = loaded;
         if module.is_none() {
             let program = (range.start, range.end - range.start, name.as_bytes());
             return Some(Table::new([program].into_iter()));

@@ -22,6 +22,8 @@ pub struct Loaded {
     pub range: Range<u64>,
     /// The address of its `struct module`, unless it is a BPF program.
     pub module: Option<u64>,
+    /// It is the part of a module that starts it, and is then freed.
+    pub is_init: bool,
 }
 
 /// One of the two copies in a `latch_tree_root`.
@@ -71,6 +73,8 @@ pub struct Modules {
     base: u64,
     size: u64,
     owner: u64,
+    /// Where a module describes the code that it keeps.
+    lasting_part: u64,
     name: u64,
     kallsyms: u64,
     symbols: u64,
@@ -83,8 +87,8 @@ pub struct Modules {
 impl Modules {
     pub fn new(facts: &dyn Facts) -> Option<Self> {
         // Linux 6.4 renamed it.
-        let part =
-            ["module_memory", "module_layout"].into_iter().find(|it| facts.size(it).is_some())?;
+        let parts = [("module_memory", "module.mem"), ("module_layout", "module.core_layout")];
+        let (part, lasting_part) = parts.into_iter().find(|it| facts.size(it.0).is_some())?;
         let orc = ["num_orcs", "orc_unwind_ip", "orc_unwind"];
         let [count, addresses, entries] = orc.map(|it| facts.offset(&format!("module.arch.{it}")));
         Some(Self {
@@ -92,6 +96,7 @@ impl Modules {
             base: facts.offset(&format!("{part}.base"))?,
             size: facts.offset(&format!("{part}.size"))?,
             owner: facts.offset(&format!("{part}.mtn.mod"))?,
+            lasting_part: facts.offset(lasting_part)?,
             name: facts.offset("module.name")?,
             kallsyms: facts.offset("module.kallsyms")?,
             symbols: facts.offset("mod_kallsyms.symtab")?,
@@ -113,7 +118,8 @@ impl Modules {
     pub fn at(&self, kernel: &Space, address: u64) -> Option<Loaded> {
         let (module, range) = self.holding(kernel, address)?;
         let name = kernel.text(module.wrapping_add(self.name), LONGEST_NAME)?;
-        Some(Loaded { name, range, module: Some(module) })
+        let is_init = kernel.word(module.wrapping_add(self.lasting_part), self.base)? != range.start;
+        Some(Loaded { name, range, module: Some(module), is_init })
     }
 
     pub fn orc_table(&self, kernel: &Space, address: u64) -> Option<OrcTable> {
@@ -168,6 +174,6 @@ impl BpfPrograms {
             |symbol| Some(kernel.word(symbol, self.start)?..kernel.word(symbol, self.end)?);
         let (symbol, range) = self.tree.find(kernel, address, range_of)?;
         let name = kernel.text(symbol.wrapping_add(self.name), LONGEST_NAME)?;
-        Some(Loaded { name, range, module: None })
+        Some(Loaded { name, range, module: None, is_init: false })
     }
 }
