@@ -7,7 +7,7 @@
 use executor::paging::PAGE_SIZE;
 use rustc_hash::FxHashMap;
 
-use super::sensitive;
+use super::sensitive::{self, Findings};
 use crate::stub::Slot;
 use crate::stub::layout::COPIES;
 
@@ -49,17 +49,16 @@ impl Disguises {
     pub fn get(&mut self, frame: u64, page: impl FnOnce() -> [u8; PAGE_SIZE as usize]) -> Disguise {
         *self.by_frame.entry(frame).or_insert_with(|| {
             let mut page = page();
-            let (offsets, kinds): (Vec<_>, Vec<_>) = sensitive::find(&page).into_iter().unzip();
-            let kinds = kinds.into_iter().fold(0, |all, kind| all | kind);
+            let Findings { found, are_sure } = sensitive::find(&page);
+            let kinds = found.iter().fold(0, |all, &(_, kind)| all | kind);
             if kinds & !self.abilities.trappable == 0 {
                 return Disguise::Traps(kinds);
             }
-            let is_safe = self.abilities.has_execute_only
-                && sensitive::are_surely_instructions(&page, &offsets);
+            let is_safe = self.abilities.has_execute_only && are_sure;
             let Some(place) = is_safe.then(|| self.free.pop()).flatten() else {
                 return Disguise::None;
             };
-            offsets.into_iter().for_each(|offset| page[offset] = HLT);
+            found.into_iter().for_each(|(offset, _)| page[offset] = HLT);
             self.slot.write(place, &page);
             Disguise::Copy(place)
         })

@@ -116,7 +116,7 @@ impl Frames {
             let epoch = self.watch.mark(frame, u64::MAX);
             let is_settled = epoch <= self.watch.obeyed_by_all();
             let page = read_page(ram, frame);
-            if !sensitive::find(&page).is_empty() {
+            if !sensitive::find(&page).found.is_empty() {
                 self.word(frame).fetch_or(IS_SENSITIVE, Relaxed);
             }
             if !is_settled {

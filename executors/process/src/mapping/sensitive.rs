@@ -1,21 +1,27 @@
 //! Finds the instructions that would tell a guest of the host.
 //!
 //! Their opcodes are also common inside other instructions. So each is judged by decoding up to it
-//! from some way before, by when a decoder has found the true boundaries wherever it began.
+//! from some way before, by when a decoder has found the true boundaries wherever it began. A page
+//! that reads as code from end to end then overrules that, since one false alarm on a hot page costs
+//! an exit each time that it is entered.
 
-use iced_x86::{Decoder, DecoderError, DecoderOptions, Instruction, Mnemonic, OpKind};
+use iced_x86::FlowControl::{ConditionalBranch, Next};
+use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, OpKind};
 
 const ESCAPE: u8 = 0x0F;
+const NOP: u8 = 0x90;
 const LONGEST_INSTRUCTION: usize = 15;
 /// How far before an opcode the decoding begins.
 const RUN_UP: usize = 64;
+/// How many instructions after a weak suspect must read as code.
+const RUN_ON: usize = 8;
 
 /// How much a sequence of bytes is suspected.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Suspicion {
     /// Programs use the instruction, and other code seldom holds the bytes. Any decoding counts.
     Strong,
-    /// Constants often hold the bytes, so only the likeliest decoding counts.
+    /// Constants often hold the bytes, so only the likeliest decoding counts, if code follows it.
     Weak,
 }
 
@@ -54,73 +60,121 @@ pub fn kind(instruction: &Instruction) -> u8 {
     }
 }
 
-/// The offset and the kind of each sensitive instruction that may lie in `page`.
-pub fn find(page: &[u8]) -> Vec<(usize, u8)> {
-    let mut decoder = Decoder::new(64, page, DecoderOptions::NONE);
-    let judge = |escape: usize| {
-        let modrm = page.get(escape + 2).copied().unwrap_or(0xC0);
+/// The sensitive instructions that may lie in a page.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Findings {
+    /// The offset and the kind of each.
+    pub found: Vec<(usize, u8)>,
+    /// Each surely begins an instruction, so it can be replaced.
+    pub are_sure: bool,
+}
+
+/// A page, with NOPs after it for an instruction that runs off its end.
+struct Text(Vec<u8>);
+
+pub fn find(page: &[u8]) -> Findings {
+    let text = Text([page, &[NOP; LONGEST_INSTRUCTION]].concat());
+    let escapes = memchr::memchr_iter(ESCAPE, &page[..page.len() - 1]);
+    let mut found: Vec<_> = escapes.filter_map(|escape| text.judge(escape)).collect();
+    if found.is_empty() {
+        return Findings::default();
+    }
+    let readings: Vec<_> = (0..LONGEST_INSTRUCTION).filter_map(|at| text.read_whole(at)).collect();
+    if readings.is_empty() {
+        return Findings { found, are_sure: false };
+    }
+    found.retain(|&(offset, _)| readings.iter().any(|starts| starts[offset]));
+    // The page may begin inside an instruction, so its first bytes are never sure.
+    let is_sure = |&(offset, _): &(usize, u8)| {
+        offset >= RUN_UP / 2 && readings.iter().all(|starts| starts[offset])
+    };
+    Findings { are_sure: found.iter().all(is_sure), found }
+}
+
+impl Text {
+    fn length(&self) -> usize {
+        self.0.len() - LONGEST_INSTRUCTION
+    }
+
+    /// The instructions from `start` to the page's end, each with its offset. An invalid one takes a byte.
+    fn decode(&self, start: usize) -> impl Iterator<Item = (usize, Instruction)> {
+        let (mut decoder, mut at) = (Decoder::new(64, &self.0, DecoderOptions::NONE), start);
+        std::iter::from_fn(move || {
+            decoder.set_position(at).ok().filter(|()| at < self.length())?;
+            decoder.set_ip(at as u64);
+            let (start, instruction) = (at, decoder.decode());
+            at += if instruction.is_invalid() { 1 } else { instruction.len() };
+            Some((start, instruction))
+        })
+    }
+
+    /// Whether the `instruction` at `offset` is one that data often reads as, and programs seldom hold.
+    fn is_odd(&self, (offset, instruction): &(usize, Instruction)) -> bool {
+        let is_privileged = instruction.is_privileged() && instruction.mnemonic() != Mnemonic::Hlt;
+        let is_whole = offset + instruction.len() <= self.length();
+        is_whole && (instruction.is_invalid() || is_privileged || self.0[*offset..][..2] == [0, 0])
+    }
+
+    /// The sensitive instruction whose opcode may begin at `escape`.
+    fn judge(&self, escape: usize) -> Option<(usize, u8)> {
+        let suspicion = suspicion(self.0[escape + 1], self.0[escape + 2])?;
         let first = escape.saturating_sub(RUN_UP);
-        let mut starts = match suspicion(page[escape + 1], modrm)? {
-            Suspicion::Strong => first..first + LONGEST_INSTRUCTION,
+        let mut starts = match suspicion {
+            Suspicion::Strong => first..(first + LONGEST_INSTRUCTION).min(escape + 1),
             Suspicion::Weak => first..first + usize::from(escape >= RUN_UP / 2),
         };
         let mut decoded = 0u128;
-        starts.find_map(|mut at| {
-            while at <= escape && decoded >> (at - first) & 1 == 0 {
-                decoded |= 1 << (at - first);
-                decoder.set_position(at).ok()?;
-                let (start, instruction) = (at, decoder.decode());
-                // One that runs off the page is judged by its opcode alone.
-                let is_cut = at == escape && decoder.last_error() == DecoderError::NoMoreBytes;
-                at += if instruction.is_invalid() { 1 } else { instruction.len() };
-                let kind = if is_cut { OTHER } else { kind(&instruction) };
-                if at > escape && kind != 0 {
-                    return Some((start, kind));
-                }
-            }
-            None
-        })
-    };
-    memchr::memchr_iter(ESCAPE, &page[..page.len() - 1]).filter_map(judge).collect()
-}
+        let (offset, kind) = starts.find_map(|start| {
+            let mut is_new = |offset: usize| {
+                let before = decoded;
+                decoded |= 1 << (offset - first);
+                decoded != before
+            };
+            let run_up = self.decode(start).take_while(|it| it.0 <= escape && is_new(it.0));
+            let (offset, last) = run_up.last().filter(|it| it.0 + it.1.len() > escape)?;
+            Some((offset, kind(&last))).filter(|&(_, kind)| kind != 0)
+        })?;
+        (suspicion == Suspicion::Strong || self.leads_on(offset)).then_some((offset, kind))
+    }
 
-/// Whether all of `page` reads as a compiler's code, with an instruction at each of `offsets`.
-///
-/// Data among code is nearly certain to decode as something that no program holds, or to put a
-/// branch's target inside an instruction.
-pub fn are_surely_instructions(page: &[u8], offsets: &[usize]) -> bool {
-    let mut decoder = Decoder::new(64, page, DecoderOptions::NONE);
-    let mut sweep = |mut at: usize| {
-        let (mut starts, mut targets) = (vec![false; page.len()], Vec::new());
-        while at < page.len() {
-            // Linkers fill the gaps between sections with zeros.
-            let zeros = page[at..].iter().take_while(|&&byte| byte == 0).count();
-            if zeros != 0 && (at + zeros).is_multiple_of(4) {
-                at += zeros;
-                continue;
-            }
-            decoder.set_position(at).ok()?;
-            decoder.set_ip(at as u64);
-            let instruction = decoder.decode();
-            starts[at] = true;
-            if decoder.last_error() == DecoderError::NoMoreBytes {
+    /// Whether what follows the instruction at `offset` reads as code, up to a jump or a return.
+    fn leads_on(&self, offset: usize) -> bool {
+        for next in self.decode(offset).skip(1).take(RUN_ON) {
+            // Small numbers are full of zero bytes.
+            if self.is_odd(&next) || self.0[next.0] == 0 {
+                return false;
+            } else if !matches!(next.1.flow_control(), Next | ConditionalBranch) {
                 break;
             }
-            let is_odd = instruction.is_privileged() && instruction.mnemonic() != Mnemonic::Hlt;
-            if instruction.is_invalid() || is_odd || zeros > 1 {
+        }
+        true
+    }
+
+    /// Where the instructions begin, if all of the page from `start` on reads as a compiler's code.
+    ///
+    /// Data among code is nearly certain to decode as something that no program holds, or to put a
+    /// branch's target inside an instruction.
+    fn read_whole(&self, start: usize) -> Option<Vec<bool>> {
+        let (mut starts, mut targets) = (vec![false; self.length()], Vec::new());
+        let mut instructions = self.decode(start);
+        while let Some(next @ (at, instruction)) = instructions.next() {
+            // Linkers fill the gaps between sections with zeros.
+            let zeros = self.0[at..].iter().take_while(|&&byte| byte == 0).count();
+            if zeros != 0 && (at + zeros).is_multiple_of(4) {
+                instructions = self.decode(at + zeros);
+                continue;
+            } else if self.is_odd(&next) {
                 return None;
             }
-            if instruction.op0_kind() == OpKind::NearBranch64 {
+            starts[at] = true;
+            let is_whole = at + instruction.len() <= self.length();
+            if is_whole && instruction.op0_kind() == OpKind::NearBranch64 {
                 targets.push(instruction.near_branch64() as usize);
             }
-            at += instruction.len();
         }
         let is_start = |&offset: &usize| starts.get(offset).is_none_or(|&is_start| is_start);
-        targets.iter().chain(offsets).all(is_start).then_some(())
-    };
-    // The page may begin inside an instruction, so its first bytes are never sure.
-    offsets.iter().all(|&offset| offset >= RUN_UP / 2)
-        && (0..LONGEST_INSTRUCTION).any(|start| sweep(start).is_some())
+        targets.iter().all(is_start).then_some(starts)
+    }
 }
 
 /// Whether such an opcode may straddle two pages, given two bytes from each.
@@ -142,18 +196,26 @@ mod tests {
     }
 
     fn holds_sensitive(page: &[u8]) -> bool {
-        !find(page).is_empty()
+        !find(page).found.is_empty()
     }
 
     #[test]
     fn only_plain_code_is_trusted_enough_to_patch() {
         let page = page_with(2048, &[0x0F, 0xA2, 0x90, 0x90]);
-        assert_eq!(find(&page), [(2048, CPUID)]);
-        assert!(are_surely_instructions(&page, &[2048]));
+        assert_eq!(find(&page), Findings { found: vec![(2048, CPUID)], are_sure: true });
         // A jump over data that swallows the start of `mov eax, 0x9090A20F`.
         let page = page_with(2044, &[0xEB, 0x01, 0xB0, 0xB8, 0x0F, 0xA2, 0x90, 0x90]);
-        assert_eq!(find(&page), [(2048, CPUID)]);
-        assert!(!are_surely_instructions(&page, &[2048]));
+        assert_eq!(find(&page), Findings { found: vec![(2048, CPUID)], are_sure: false });
+    }
+
+    #[test]
+    fn data_and_cut_instructions_raise_no_alarm() {
+        let small_numbers = [3u32, 15, 6, 0x10F, 0x20F, 0].map(u32::to_le_bytes).concat();
+        assert!(!holds_sensitive(&page_with(2048, &small_numbers)));
+        assert!(!holds_sensitive(&page_with(4092, &[0xE8, 0x9F, 0x0F, 0x00])));
+        // A decoder that begins inside these never finds their boundaries: mov ax, 0xB866.
+        let misleading = [&[0x66, 0xB8, 0x66, 0xB8].repeat(40)[..], &[0xB0, 0x0F, 0x31, 0xC0]];
+        assert!(!holds_sensitive(&page_with(2048, &misleading.concat())));
     }
 
     #[test]

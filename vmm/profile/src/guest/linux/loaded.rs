@@ -118,7 +118,8 @@ impl Modules {
     pub fn at(&self, kernel: &Space, address: u64) -> Option<Loaded> {
         let (module, range) = self.holding(kernel, address)?;
         let name = kernel.text(module.wrapping_add(self.name), LONGEST_NAME)?;
-        let is_init = kernel.word(module.wrapping_add(self.lasting_part), self.base)? != range.start;
+        let is_init =
+            kernel.word(module.wrapping_add(self.lasting_part), self.base)? != range.start;
         Some(Loaded { name, range, module: Some(module), is_init })
     }
 
