@@ -3,7 +3,6 @@
 use std::io::Read;
 
 use flate2::bufread::GzDecoder;
-use ruzstd::decoding::FrameDecoder;
 
 use crate::Corrupt;
 
@@ -56,12 +55,5 @@ fn lz4(mut input: &[u8], output: &mut [u8]) -> Result<usize, Corrupt> {
 }
 
 fn zstd(input: &[u8], output: &mut [u8]) -> Result<usize, Corrupt> {
-    let mut decoder = FrameDecoder::new();
-    let size = decoder.decode_all(input, output).map_err(Corrupt::because)?;
-    match decoder.get_checksum_from_data() {
-        Some(expected) if Some(expected) != decoder.get_calculated_checksum() => {
-            Err(Corrupt::because("its checksum does not match"))
-        }
-        _ => Ok(size),
-    }
+    zstd::bulk::decompress_to_buffer(input, output).map_err(Corrupt::because)
 }

@@ -4,7 +4,6 @@ use std::io::Write;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use ruzstd::encoding::{CompressionLevel, compress_to_vec};
 
 use crate::decompress::LZ4_LEGACY_MAGIC;
 use crate::unpack;
@@ -37,7 +36,7 @@ fn payloads(file: &[u8]) -> [Vec<u8>; 3] {
     for block in file.chunks(100).map(lz4_flex::compress) {
         lz4.extend((block.len() as u32).to_le_bytes().into_iter().chain(block));
     }
-    let zstd = compress_to_vec(file, CompressionLevel::Fastest);
+    let zstd = zstd::encode_all(file, 1).unwrap();
     [gzip.finish().unwrap(), [&lz4[..], &size].concat(), [&zstd[..], &size].concat()]
 }
 

@@ -173,9 +173,7 @@ fn decompress(path: &Path) -> Result<Vec<u8>> {
     let (mut input, mut image) = (stored.as_slice(), Vec::new());
     match path.extension().and_then(|extension| extension.to_str()) {
         Some("xz") => lzma_rs::xz_decompress(&mut input, &mut image)?,
-        Some("zst") => {
-            _ = ruzstd::decoding::StreamingDecoder::new(input)?.read_to_end(&mut image)?
-        }
+        Some("zst") => zstd::stream::copy_decode(input, &mut image)?,
         Some("gz") => _ = flate2::read::GzDecoder::new(input).read_to_end(&mut image)?,
         _ => return Ok(stored),
     }

@@ -104,7 +104,7 @@ fn section<'a>(data: impl ReadRef<'a>, name: &str, room: u64) -> Option<Arc<[u8]
     let (packed, mut bytes) = (data.read_bytes_at(offset, size).ok()?, Vec::new());
     let unpacker: Box<dyn Read> = match format.ch_type(LE) {
         ELFCOMPRESS_ZLIB => Box::new(flate2::bufread::ZlibDecoder::new(packed)),
-        ELFCOMPRESS_ZSTD => Box::new(ruzstd::decoding::StreamingDecoder::new(packed).ok()?),
+        ELFCOMPRESS_ZSTD => Box::new(zstd::Decoder::with_buffer(packed).ok()?),
         _ => return None,
     };
     let size = Some(format.ch_size(LE)).filter(|&size| size <= room)?;
