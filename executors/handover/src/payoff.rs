@@ -5,9 +5,9 @@
 //! a short program never leaves the engine, and one that traps all the time comes back to it.
 
 /// How many times as long user code takes in the engine.
-const SLOWDOWN: i64 = 5;
+const SLOWDOWN: i64 = 4;
 /// An exit costs this many bare round trips, with its mappings and the caches that it empties.
-const EXIT_COST: i64 = 2;
+const EXIT_COST: i64 = 3;
 /// In round trips: the stake with which an address space is tried out, and the most that it can save.
 const STAKE: i64 = 64;
 const MOST_SAVED: i64 = 1024;
@@ -68,8 +68,11 @@ impl Payoff {
     pub fn ran_natively(&mut self, root: u64, ticks: u64, overhead: u64) {
         let round_trip = self.round_trip;
         let account = self.account(root);
-        let saving = (ticks as i64).min(MOST_SAVED * round_trip) * (SLOWDOWN - 1);
-        account.balance += saving - (overhead as i64).min(STAKE / 2 * round_trip);
+        // Each side spends about half a round trip on filling the caches that the other has emptied.
+        let refill = round_trip / 2;
+        let work = (ticks.min((MOST_SAVED * round_trip) as u64) as i64 - refill).max(0);
+        let cost = (overhead as i64).min(STAKE / 2 * round_trip) + 2 * refill;
+        account.balance += work * (SLOWDOWN - 1) - cost;
         if account.balance >= MOST_SAVED * round_trip {
             (account.balance, account.wait) = (MOST_SAVED * round_trip, 1);
         } else if account.balance <= 0 {
