@@ -1,6 +1,10 @@
-//! Locking that survives a panic in another thread.
+//! How Perfvisor's threads wait for each other.
+
+mod polling;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use polling::Polling;
 
 /// Locks `mutex`, poisoned or not.
 ///

@@ -2,9 +2,9 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Condvar, Mutex, OnceLock, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use sync::lock;
+use sync::{Polling, lock};
 
 /// Rung after anything changes that a vCPU must look at.
 #[derive(Default)]
@@ -54,8 +54,13 @@ impl Doorbell {
         self.is_rung.load(Ordering::SeqCst) && self.is_rung.swap(false, Ordering::SeqCst)
     }
 
-    /// Sleeps until there is a ring to answer, for at most `limit`.
-    pub fn wait(&self, limit: Duration) {
+    /// Waits until there is a ring to answer, for at most `limit`.
+    pub fn wait(&self, limit: Duration, polling: &mut Polling) {
+        let start = Instant::now();
+        if polling.poll(limit, || self.is_rung.load(Ordering::SeqCst)) {
+            return;
+        }
+        let limit = limit.saturating_sub(start.elapsed());
         let mut is_asleep = lock(&self.is_asleep);
         *is_asleep = true;
         let is_silent = |_: &mut bool| !self.is_rung.load(Ordering::SeqCst);

@@ -24,6 +24,7 @@ use engine::bits::{gpr, rflags};
 use engine::{Cpu, CpuState, Exit, Platform, RdpmcTrap};
 use handover::{Runner, Stats};
 use sandbox::Role;
+use sync::Polling;
 
 pub use debug::OnStop;
 pub use msr::Msrs;
@@ -56,6 +57,7 @@ pub struct Vcpu {
     rdpmc_trap: Option<RdpmcTrap>,
     trap_until: u64,
     debugging: debug::Debugging,
+    polling: Polling,
 }
 
 impl Vcpu {
@@ -82,6 +84,7 @@ impl Vcpu {
             rdpmc_trap: None,
             trap_until: 0,
             debugging: Default::default(),
+            polling: Polling::default(),
         }
     }
 
@@ -204,8 +207,9 @@ impl Vcpu {
             || self.cpu.pending_exception.is_some()
     }
 
-    fn sleep(&self) {
-        self.platform.doorbell().wait(self.platform.until_timer().unwrap_or(Duration::MAX));
+    fn sleep(&mut self) {
+        let limit = self.platform.until_timer().unwrap_or(Duration::MAX);
+        self.platform.doorbell().wait(limit, &mut self.polling);
     }
 
     fn handle_exit(&mut self, exit: Exit) -> Result<()> {
