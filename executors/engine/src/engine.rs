@@ -7,6 +7,7 @@ use executor::Flushes;
 
 use crate::code::CodeCache;
 use crate::counting::{Tally, Timing};
+use crate::lending::{Lender, Shelf};
 use crate::memory::tlb::Tlb;
 use crate::memory::walk_log::WalkLog;
 use crate::memory::watch::Watcher;
@@ -19,13 +20,14 @@ use crate::{BranchTap, CpuState, Ram, Stops, Translation, fpu};
 pub struct Shared {
     ram: Arc<Ram>,
     code_pool: Arc<Pool>,
+    shelf: Arc<Shelf>,
     planted_hlts: Arc<PlantedHlts>,
 }
 
 impl Shared {
     /// For a new VM.
     pub fn new(ram: Arc<Ram>) -> Self {
-        Self { ram, code_pool: Arc::default(), planted_hlts: Arc::default() }
+        Self { ram, code_pool: Arc::default(), shelf: Arc::default(), planted_hlts: Arc::default() }
     }
 }
 
@@ -71,6 +73,7 @@ pub struct Engine {
     pub(crate) ram: Arc<Ram>,
     pub(crate) code_pool: Arc<Pool>,
     pub(crate) planted_hlts: Arc<PlantedHlts>,
+    pub(crate) lender: Lender,
     pub(crate) watcher: Arc<Watcher>,
     pub(crate) tlb: Tlb,
     pub(crate) walk_log: WalkLog,
@@ -103,7 +106,7 @@ pub struct Engine {
 impl Engine {
     /// An engine with empty caches.
     pub fn new(shared: &Shared, cpuid: Arc<CpuidTable>, apic_id: u32) -> Self {
-        let Shared { ram, code_pool, planted_hlts } = shared.clone();
+        let Shared { ram, code_pool, shelf, planted_hlts } = shared.clone();
         Self {
             totals: Totals::default(),
             fills_stack: false,
@@ -120,6 +123,7 @@ impl Engine {
             host_fpu: fpu::HostFpu::new(&cpuid),
             cpuid,
             apic_id,
+            lender: Lender::new(shelf),
             watcher: ram.watch.register(None),
             tlb: Tlb::new(ram.pages()),
             walk_log: WalkLog::default(),
@@ -143,7 +147,7 @@ impl Engine {
     #[cfg(feature = "testing")]
     pub fn twin(&self) -> Self {
         let (code_pool, planted_hlts) = (self.code_pool.clone(), self.planted_hlts.clone());
-        let shared = Shared { ram: self.ram.clone(), code_pool, planted_hlts };
+        let shared = Shared { code_pool, planted_hlts, ..Shared::new(self.ram.clone()) };
         Self::new(&shared, self.cpuid.clone(), self.apic_id)
     }
 
@@ -154,6 +158,7 @@ impl Engine {
 
     /// Forgets every cached address translation, and has other executors do the same.
     pub fn flush_tlb(&mut self) {
+        self.reclaim();
         self.tlb.flush_all();
         self.flushes.add_all();
     }
@@ -167,6 +172,7 @@ impl Engine {
     ///
     /// Call it after guest RAM may have changed without [`Ram::note_write`], as under KVM.
     pub fn distrust_code(&mut self) {
+        self.reclaim();
         if let Some(code) = &mut self.code {
             code.distrust(&mut self.tlb);
         }
@@ -177,6 +183,7 @@ impl Engine {
     /// This is [`flush_tlb`](Self::flush_tlb) and [`distrust_code`](Self::distrust_code), but it
     /// keeps what it can quickly show to be unchanged since the last call.
     pub fn revalidate(&mut self, state: &CpuState) {
+        self.reclaim();
         // This is the check that the IRET at the end of the last sample asked for.
         self.serialized = false;
         let now = self.tally.instructions;

@@ -14,6 +14,7 @@ mod engine;
 mod fault;
 mod fpu;
 mod interpret;
+mod lending;
 mod memory;
 mod run;
 mod stand_in;

@@ -70,6 +70,7 @@ impl Engine {
         mut budget: u64,
         done: &mut dyn FnMut(&VcpuState, &Engine) -> bool,
     ) -> Exit {
+        self.reclaim();
         let mut code = self.code.take().unwrap_or_default();
         self.watcher.enter();
         self.tally.stop_timing();
@@ -78,6 +79,9 @@ impl Engine {
         let exit = loop {
             if budget == 0 {
                 break Exit::Budget;
+            }
+            if code.is_lacking() && self.borrow_fuller(&mut code) {
+                code.synchronize(self, &vcpu.state);
             }
             if let Err(exit) = Core::new(self, vcpu, platform).advance(&mut code, &mut budget) {
                 break exit;
@@ -88,6 +92,9 @@ impl Engine {
         };
         self.watcher.leave();
         self.code = Some(code);
+        if exit == Exit::Halted {
+            self.lend();
+        }
         exit
     }
 }

@@ -20,6 +20,8 @@ pub(crate) const POLL_INTERVAL: u64 = 4096;
 /// How often a block is interpreted before it is translated.
 const HOT: u8 = 8;
 const HEAT_BITS: u32 = 19;
+/// Interpreting this many blocks takes longer than changing to another cache.
+const LACKING: u32 = 64;
 
 /// How often blocks have been interpreted. It outlives the decoded blocks, which a large program
 /// goes through too fast to get hot in. Two blocks that share a counter only get hot sooner.
@@ -45,6 +47,10 @@ impl Heat {
 pub(crate) struct CodeCache {
     pub blocks: Blocks,
     heat: Heat,
+    /// How many it has made, as a measure of its worth.
+    pub translations: usize,
+    /// The blocks that it has lately had to interpret for want of one.
+    misses: u32,
     /// Made when the first block gets hot. It holds `None` if the host cannot run translations.
     translator: Option<Option<Translator>>,
 }
@@ -54,13 +60,19 @@ impl CodeCache {
     #[inline]
     pub fn synchronize(&mut self, engine: &mut Engine, state: &CpuState) {
         if self.blocks.pages.is_full() {
-            self.blocks = Blocks::default();
+            (self.blocks, self.translations) = (Blocks::default(), 0);
             engine.tlb.flush_code();
             if let Some(Some(translator)) = &mut self.translator {
                 translator.clear(engine);
             }
         }
         self.blocks.pages.synchronize(engine, state);
+    }
+
+    /// Whether it has lacked much code since this last said so.
+    #[inline]
+    pub fn is_lacking(&mut self) -> bool {
+        self.misses >= LACKING && std::mem::take(&mut self.misses) != 0
     }
 
     pub fn distrust(&mut self, tlb: &mut Tlb) {
@@ -96,6 +108,7 @@ impl CodeCache {
                 continue;
             }
             let block = self.blocks.enter(core, key)?;
+            self.misses += u32::from(hot.is_some());
             let is_hot = hot.is_some_and(|hot| self.heat.reaches(key, hot));
             if !is_hot || !self.translate(core, key) {
                 core.interpret(self.blocks.instructions(block))?;
@@ -106,6 +119,7 @@ impl CodeCache {
 
     #[cold]
     fn translate(&mut self, core: &mut Core, key: Key) -> bool {
+        self.translations += 1;
         let translator = self.translator.get_or_insert_with(|| Translator::new(core)).as_ref();
         let is_warm = |key: Key| self.heat.0[key.hash(HEAT_BITS)] >= HOT / 2;
         translator.is_some_and(|it| it.translate(core, &mut self.blocks, key, &is_warm))
