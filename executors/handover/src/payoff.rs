@@ -9,9 +9,14 @@ const SLOWDOWN: i64 = 4;
 /// An exit costs this many bare round trips, with its mappings and the caches that it empties.
 const EXIT_COST: i64 = 3;
 /// In round trips: the stake with which an address space is tried out, and the most that it can save.
-const STAKE: i64 = 64;
-const MOST_SAVED: i64 = 1024;
-/// One that has lost its stake waits twice as long for the next, up to this many stakes.
+const STAKE: i64 = 256;
+const MOST_SAVED: i64 = 2048;
+/// No slice of the engine's, and no exit, takes more round trips unless the host has preempted it.
+const LONGEST_SLICE: i64 = 16;
+const LONGEST_EXIT: i64 = 32;
+/// In stakes: the debt of a new one, which is about what mapping a large program costs. One that has
+/// lost its stake waits twice as long for the next, up to the longest wait.
+const FIRST_WAIT: i64 = 4;
 const LONGEST_WAIT: i64 = 16;
 const ACCOUNTS: usize = 1024;
 
@@ -38,7 +43,8 @@ impl Payoff {
     fn account(&mut self, root: u64) -> &mut Account {
         let account = &mut self.accounts[(root.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 54) as usize];
         if account.root != root || account.wait == 0 {
-            *account = Account { root, balance: -STAKE * self.round_trip, wait: 1 };
+            *account =
+                Account { root, balance: -FIRST_WAIT * STAKE * self.round_trip, wait: FIRST_WAIT };
         }
         account
     }
@@ -53,8 +59,7 @@ impl Payoff {
         let round_trip = self.round_trip;
         let account = self.account(root);
         if account.balance <= 0 {
-            // A longer slice than this was preempted.
-            let saving = (ticks as i64).min(STAKE / 4 * round_trip) / SLOWDOWN * (SLOWDOWN - 1);
+            let saving = (ticks as i64).min(LONGEST_SLICE * round_trip) / SLOWDOWN * (SLOWDOWN - 1);
             let balance =
                 account.balance + saving - i64::from(has_trapped) * EXIT_COST * round_trip;
             account.balance = match balance {
@@ -71,7 +76,7 @@ impl Payoff {
         // Each side spends about half a round trip on filling the caches that the other has emptied.
         let refill = round_trip / 2;
         let work = (ticks.min((MOST_SAVED * round_trip) as u64) as i64 - refill).max(0);
-        let cost = (overhead as i64).min(STAKE / 2 * round_trip) + 2 * refill;
+        let cost = (overhead as i64).min(LONGEST_EXIT * round_trip) + 2 * refill;
         account.balance += work * (SLOWDOWN - 1) - cost;
         if account.balance >= MOST_SAVED * round_trip {
             (account.balance, account.wait) = (MOST_SAVED * round_trip, 1);

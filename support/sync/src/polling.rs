@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 const LONGEST: Duration = Duration::from_micros(200);
 /// The thread that it is waiting for may want this very CPU.
 const BETWEEN_YIELDS: Duration = Duration::from_micros(20);
+/// How many looks there are for each at the clock.
+const PAUSES: u32 = 64;
 /// After polls in vain, at most this many waits go without one.
 const MOST_SKIPPED: u32 = 64;
 
@@ -39,7 +41,8 @@ impl Polling {
                     std::thread::yield_now();
                     next_yield = waited + BETWEEN_YIELDS;
                 }
-                _ => std::hint::spin_loop(),
+                // Reading the clock all the time would slow the core's other hardware thread.
+                _ => (0..PAUSES).take_while(|_| !has_come()).for_each(|_| std::hint::spin_loop()),
             }
         }
         self.distrust /= 2;
