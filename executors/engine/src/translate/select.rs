@@ -1,6 +1,6 @@
 //! Decides how each guest instruction is translated. What is not listed here is interpreted.
 
-use iced_x86::{ConditionCode, FlowControl, Mnemonic, OpKind};
+use iced_x86::{Code, ConditionCode, FlowControl, Mnemonic, OpKind};
 
 use super::builder::{Builder, When};
 use super::copy::writes;
@@ -39,11 +39,13 @@ impl Builder<'_> {
             _ if instruction.is_jcc_short_or_near() => self.conditional_branch(decoded),
             Jmp if quadword => return self.jump(decoded),
             Call if quadword => return self.call(decoded),
-            Ret if instruction.op_count() == 0 => return self.ret(decoded),
+            Ret if matches!(instruction.code(), Code::Retnq | Code::Retnq_imm16) => {
+                return self.ret(decoded);
+            }
             Push if quadword => self.push(decoded),
             Pop if quadword => self.pop(decoded)?,
             Pushfq => self.push_flags(decoded),
-            Leave if instruction.code() == iced_x86::Code::Leaveq => self.leave_frame(decoded),
+            Leave if instruction.code() == Code::Leaveq => self.leave_frame(decoded),
             Lea if first.size >= 4 => self.lea(decoded)?,
             Div | Idiv if first.size >= 4 => self.divide(decoded),
             Bt | Bts | Btr | Btc

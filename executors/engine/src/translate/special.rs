@@ -140,8 +140,16 @@ impl Builder<'_> {
     }
 
     pub fn ret(&mut self, decoded: &Decoded) -> Option<bool> {
-        self.pop_from(decoded, GUEST_RSP, TEMP_1);
-        self.branch_back();
+        let host = self.look_up(decoded, Mem::at(GUEST_RSP, 0), Use::new(Access::Read, 8));
+        self.code().mov(TEMP_1, host);
+        if decoded.immediate != 0 {
+            // The log does not say how much it releases, so one that may fault could not be undone.
+            self.code().constant(RCX, 47);
+            self.code().shrx(RCX, TEMP_1, RCX);
+            self.leave_when(When::NotZero, self.slow_action(decoded));
+        }
+        self.code().lea(GUEST_RSP, Mem::at(GUEST_RSP, 8));
+        self.branch_back(decoded.immediate as u16);
         ENDS
     }
 

@@ -120,11 +120,15 @@ impl Builder<'_> {
     }
 
     /// Takes the RET at `self.at`, to the address in `TEMP_1`, which has been popped. It is made by
-    /// a host RET. If it goes where its call expected, it needs no look-up.
-    pub fn branch_back(&mut self) {
+    /// a host RET. If it goes where its call expected, it needs no look-up. It has yet to drop the
+    /// `released` bytes of arguments.
+    pub fn branch_back(&mut self, released: u16) {
         let bank = self.bank();
         self.log(Transfer::Branch(BranchKind::Return), 0, true);
         self.index_returns();
+        if released != 0 {
+            self.code().lea(GUEST_RSP, Mem::at(GUEST_RSP, released.into()));
+        }
         self.compare_target(bank_slot!(bank, guest_returns));
         self.rarely(When::Failed, |code| code.jump_through(slot!(ret).plus(8 * bank as i32)));
         self.code().return_through(bank_slot!(bank, host_returns).indexed(TEMP_2, 8));

@@ -275,6 +275,7 @@ fn a_branch_to_a_non_canonical_address_is_taken_back() {
     let branches = [
         assemble!("push rax", "jmp 2f", "2: jmp rax"),
         assemble!("push rax", "jmp 2f", "2: ret"),
+        assemble!("push rax", "jmp 2f", "2: ret 24"),
         // The return address lands on a copy of itself, so memory cannot differ.
         assemble!("lea rdx, [rip + 3f]", "mov [rsp - 8], rdx", "call rax", "3:"),
     ];

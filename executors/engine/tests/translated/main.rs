@@ -12,6 +12,7 @@ mod eviction;
 mod exceptions;
 #[path = "../engine/fpu.rs"]
 mod fpu;
+mod lending;
 mod lockstep;
 #[path = "../engine/oracle.rs"]
 mod oracle;

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use vpmu::BranchKind;
 use zerocopy::IntoBytes;
 
-use super::log::{Entry, Exit};
+use super::log::{Entry, Exit, Padding};
 use super::trace::{self, Builder, CHECK_SIZE, HLT, LINK_SIZE, Place, Point, Successor};
 use crate::mapping::{Mapper, read_page};
 use crate::memory::{EXECUTE, Space, TABLE_PAGES, TABLE_SHIFT};
@@ -82,14 +82,14 @@ pub struct Translations {
 
 impl Translations {
     /// Starts afresh in `slot`.
-    pub fn new(region: Region, slot: &Slot) -> Self {
+    pub fn new(region: Region, slot: &Slot, padding: Padding) -> Self {
         slot.erase(SPILLS.start..CODE.end);
         slot.write(NO_TARGET.into(), &[HLT]);
         Self {
             region,
             entries: Vec::new(),
             older: Vec::new(),
-            builder: Builder::new(),
+            builder: Builder::new(padding),
             pages: BTreeMap::new(),
             traces: Vec::new(),
             exits: vec![(0, 0, None)],
@@ -104,6 +104,15 @@ impl Translations {
         use libc::{PROT_EXEC, PROT_READ, PROT_WRITE};
         [(SPILLS, PROT_WRITE), (LOG, PROT_WRITE), (TARGETS, 0), (CODE, PROT_EXEC)]
             .map(|(part, more)| Call::map_own(region, number, part, PROT_READ | more))
+    }
+
+    pub fn padding(&self) -> Padding {
+        self.builder.padding
+    }
+
+    /// The guest's code from `rip` on, as it was translated.
+    pub(super) fn code_at(&self, rip: u64) -> Option<&[u8]> {
+        Some(&self.pages.get(&(rip & !PAGE_MASK))?.bytes[(rip & PAGE_MASK) as usize..])
     }
 
     /// The bytes of host code.
@@ -124,7 +133,7 @@ impl Translations {
             || self.exits.len() + MOST_EXITS > Entry::MOST_EXITS
             || self.pages.len() >= MOST_PAGES;
         if is_full || self.pages.is_empty() && !self.traces.is_empty() {
-            (*self, arrival) = (Self::new(self.region, slot), Arrival::FromOutside);
+            (*self, arrival) = (Self::new(self.region, slot, self.padding()), Arrival::FromOutside);
         }
         let start = match self.translated(rip) {
             Some(start) if arrival == Arrival::Indirect => {

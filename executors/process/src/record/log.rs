@@ -5,10 +5,33 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::stub::layout::LOG;
 
-/// An entry takes one slot for each this many instructions, so that slots bound instructions too.
-const SLOT_INSTRUCTIONS: u8 = 16;
 /// With less room than this, the engine runs up to the overflow.
-const FEWEST_SLOTS: u64 = 256;
+const FEWEST_SLOTS: u64 = 128;
+const SLOTS: u64 = (LOG.end - LOG.start) / 4;
+
+/// How closely the slots of the log bound the instructions that can run before it is full.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Padding {
+    /// Each entry takes one slot. That is quickest, and nearly counts the taken branches.
+    None,
+    /// A long one takes several.
+    ByInstructions,
+}
+
+impl Padding {
+    /// What is needed for the log to fill near the end of `room`.
+    pub fn suiting(room: &Events) -> Self {
+        let is_ample = room.instructions / u64::from(Entry::MOST_INSTRUCTIONS) > SLOTS / 4;
+        if is_ample { Self::None } else { Self::ByInstructions }
+    }
+
+    fn slot_instructions(self) -> u8 {
+        match self {
+            Self::None => Entry::MOST_INSTRUCTIONS,
+            Self::ByInstructions => 16,
+        }
+    }
+}
 
 /// One way out of a trace, and all that the trace has retired by then, as a constant.
 ///
@@ -43,8 +66,8 @@ impl Entry {
         self.0 as usize >> 11
     }
 
-    pub fn slots(self) -> u8 {
-        self.instructions().div_ceil(SLOT_INSTRUCTIONS)
+    pub fn slots(self, padding: Padding) -> u8 {
+        self.instructions().div_ceil(padding.slot_instructions())
     }
 }
 
@@ -59,7 +82,7 @@ pub struct Exit {
 }
 
 /// How many slots can fill with no counter overflowing, if that is enough to leave the engine for.
-pub fn room(room: &Events, retired: &Events) -> Option<usize> {
+pub fn room(room: &Events, retired: &Events, padding: Padding) -> Option<usize> {
     let left = |room: u64, retired: u64| room.saturating_sub(retired).saturating_sub(1);
     let branches = left(room.branches, retired.branches)
         .min(left(room.conditional_branches, retired.conditional_branches));
@@ -67,9 +90,9 @@ pub fn room(room: &Events, retired: &Events) -> Option<usize> {
         left(room.taken_branches, retired.taken_branches),
         // A trace can run between the last entry and the store that finds the log full.
         (branches / u64::from(Entry::MOST_NOT_TAKEN + 1)).saturating_sub(1),
-        (left(room.instructions, retired.instructions) / u64::from(SLOT_INSTRUCTIONS))
+        (left(room.instructions, retired.instructions) / u64::from(padding.slot_instructions()))
             .saturating_sub(2 * Entry::MOST_SLOTS),
-        (LOG.end - LOG.start) / 4,
+        SLOTS,
     ];
     limits.into_iter().min().filter(|&slots| slots >= FEWEST_SLOTS).map(|slots| slots as usize)
 }

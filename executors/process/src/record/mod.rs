@@ -21,7 +21,7 @@ use zerocopy::IntoBytes;
 
 pub use self::cache::{Arrival, Translations};
 use self::log::Entry;
-pub use self::log::room;
+pub use self::log::{Padding, room};
 use self::trace::{LOG_POINTER, Place};
 use crate::stub::Slot;
 use crate::stub::layout::{LOG, SPILLS};
@@ -105,7 +105,7 @@ impl Translations {
             let entry = std::iter::from_fn(|| self.entries.pop()).find(|&it| it != Entry::NONE)?;
             let exit = self.exit(entry)?;
             let moved = match exit.kind? {
-                BranchKind::Return => 8,
+                BranchKind::Return => 8 + i64::from(trace::released_by(self.code_at(exit.from)?)),
                 BranchKind::IndirectCall => -8,
                 _ => 0,
             };

@@ -14,7 +14,7 @@ use iced_x86::{
 };
 use vpmu::BranchKind;
 
-use super::log::{Entry, Exit};
+use super::log::{Entry, Exit, Padding};
 use crate::mapping::sensitive_kind;
 use crate::stub::layout::{SPILLS, TARGETS};
 
@@ -56,7 +56,7 @@ pub struct Point {
     /// R11 is the guest's, and the log's pointer is spilled.
     pub has_guests_r11: bool,
     /// How far RSP has moved for a branch that has yet to retire.
-    pub rsp_offset: i8,
+    pub rsp_offset: i32,
 }
 
 impl Point {
@@ -106,6 +106,7 @@ pub struct Builder {
     /// The point at the offset that is `wanted`.
     pub found: Option<Point>,
     pub wanted: u32,
+    pub padding: Padding,
     /// The offset in the region at which the code lies, and the number of its first exit.
     origin: u32,
     first_exit: usize,
@@ -116,8 +117,9 @@ pub struct Builder {
 }
 
 impl Builder {
-    pub fn new() -> Self {
+    pub fn new(padding: Padding) -> Self {
         Self {
+            padding,
             code: Vec::new(),
             exits: Vec::new(),
             successors: Vec::new(),
@@ -257,6 +259,7 @@ impl Builder {
                 return false;
             }
             Code::Jmp_rm64 | Code::Call_rm64 | Code::Retnq if self.indirect(guest) => return false,
+            Code::Retnq_imm16 if released_by(bytes) != 0 && self.indirect(guest) => return false,
             Code::Syscall => self.point.place = Place::SystemCall,
             _ => {}
         }
@@ -335,14 +338,14 @@ impl Builder {
         let entry = Entry::new(self.first_exit + self.exits.len(), instructions, not_taken, kind);
         self.exits.push(Exit { trace: trace.unwrap_or(rip), from: rip, kind });
         self.emit(&[&[0x41, 0xC7, 0x03], &entry.0.to_le_bytes()]); // mov dword [r11], entry
-        for slot in 1..entry.slots() {
+        for slot in 1..entry.slots(self.padding) {
             self.emit(&[&[0x41, 0xC7, 0x43, 4 * slot], &Entry::NONE.0.to_le_bytes()]);
         }
         entry
     }
 
     fn commit(&mut self, entry: Entry) {
-        self.emit(&[&[0x4D, 0x8D, 0x5B, 4 * entry.slots()]]); // lea r11, [r11 + size]
+        self.emit(&[&[0x4D, 0x8D, 0x5B, 4 * entry.slots(self.padding)]]); // lea r11, [r11 + size]
     }
 
     /// Until the link is made, it traps.
@@ -384,7 +387,7 @@ impl Builder {
         load.set_op0_register(Register::RAX);
         load.set_has_repne_prefix(false);
         load.set_has_rep_prefix(false);
-        let is_return = guest.code() == Code::Retnq;
+        let is_return = guest.mnemonic() == Mnemonic::Ret;
         if is_return || guest.is_ip_rel_memory_operand() {
             load.set_op1_kind(OpKind::Memory);
             load.set_memory_base(if is_return { Register::RSP } else { Register::RAX });
@@ -406,13 +409,17 @@ impl Builder {
         self.emit_encoded(code);
 
         let entry = self.log(Some(match guest.code() {
-            Code::Retnq => BranchKind::Return,
+            _ if is_return => BranchKind::Return,
             Code::Call_rm64 => BranchKind::IndirectCall,
             _ => BranchKind::IndirectJump,
         }));
-        if is_return {
+        if guest.code() == Code::Retnq {
             self.emit(&[&[0x48, 0x8D, 0x64, 0x24, 0x08]]); // lea rsp, [rsp + 8]
             self.point.rsp_offset = 8;
+        } else if is_return {
+            let moved = 8 + i32::from(guest.immediate16());
+            self.emit(&[&[0x48, 0x8D, 0xA4, 0x24], &moved.to_le_bytes()]);
+            self.point.rsp_offset = moved;
         } else if guest.code() == Code::Call_rm64 {
             self.constant(RCX, guest.next_ip());
             self.emit(&[&[0x51]]); // push rcx
@@ -431,6 +438,15 @@ impl Builder {
         self.emit(&[&[0x0F, 0xB7, 0xC9]]); // movzx ecx, cx
         self.emit(&[&[0x65, 0xFF, 0x24, 0xCD], &(TARGETS.start as u32).to_le_bytes()]); // jmp gs:[..]
         true
+    }
+}
+
+/// The bytes of arguments that the return at the start of `code` drops. One with a prefix that drops
+/// any is left to the engine.
+pub fn released_by(code: &[u8]) -> u16 {
+    match *code {
+        [0xC2, low, high, ..] => u16::from_le_bytes([low, high]),
+        _ => 0,
     }
 }
 

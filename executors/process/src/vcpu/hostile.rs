@@ -12,7 +12,7 @@ use zerocopy::IntoBytes;
 
 use crate::HostProcess;
 use crate::memory::Space;
-use crate::record::{Arrival, Stop};
+use crate::record::{Arrival, Padding, Stop};
 use crate::stub::layout::{CODE as TRANSLATED, LOG, Region, SIGNAL_STACK, SPILLS};
 use crate::stub::{KICK, Slot};
 use crate::tests::guest::{AS_CODE, AS_DATA, CODE, DATA, Guest};
@@ -83,7 +83,10 @@ pub fn fuzz(host: HostProcess, input: &[u8]) -> usize {
         let Some(index) = vcpu.prepare(state, flushes, Clock::ROUGH) else { break };
         let (slots, wanted) =
             (rng.u64(16..80), std::mem::replace(&mut arrival, Arrival::FromOutside));
-        let lent = rng.bool().then(|| vcpu.lend(index, state, wanted, slots as usize)).flatten();
+        let lent = rng
+            .bool()
+            .then(|| vcpu.lend(index, state, wanted, (slots as usize, Padding::None)))
+            .flatten();
         let tenant = vcpu.tenants[index].as_mut().expect("it is prepared");
         let (slot, frames) = (&tenant.stub.slot, &mut vcpu.zygote.frames);
         frames.load(slot, state);

@@ -7,7 +7,7 @@ use executor::{CpuState, Exits, NativePlatform, Recording, UserExit, host_tsc};
 use super::{ProcessVcpu, Times};
 use crate::mapping::Mapper;
 use crate::memory::Space;
-use crate::record::{self, Arrival, Lent, Stop, Translations};
+use crate::record::{self, Arrival, Lent, Padding, Stop, Translations};
 use crate::traps::Trap;
 
 /// The most bytes of translated code that a vCPU's stubs hold together.
@@ -23,9 +23,10 @@ impl ProcessVcpu {
         recording: &mut Recording,
     ) -> Result<UserExit> {
         let mut arrival = Arrival::FromOutside;
-        while let Some(slots) = record::room(&recording.room, &recording.retired) {
+        let padding = self.pad(index, Padding::suiting(&recording.room));
+        while let Some(slots) = record::room(&recording.room, &recording.retired, padding) {
             let start = host_tsc();
-            let Some(lent) = self.lend(index, state, arrival, slots) else {
+            let Some(lent) = self.lend(index, state, arrival, (slots, padding)) else {
                 return Ok(UserExit::Trapped);
             };
             times.invested += host_tsc().saturating_sub(start);
@@ -74,20 +75,30 @@ impl ProcessVcpu {
         Ok(UserExit::Interrupted)
     }
 
+    /// Drops translations with less than the `needed` padding, and returns what the stub's will have.
+    fn pad(&mut self, index: usize, needed: Padding) -> Padding {
+        let Some(tenant) = &mut self.tenants[index] else { return needed };
+        let present = tenant.translations.as_ref().map_or(needed, |it| it.padding());
+        if present < needed {
+            tenant.drop_translations();
+        }
+        present.max(needed)
+    }
+
     /// Sets `state` up to run the translation of its next instruction, if there can be one.
     pub(super) fn lend(
         &mut self,
         index: usize,
         state: &mut CpuState,
         arrival: Arrival,
-        slots: usize,
+        (slots, padding): (usize, Padding),
     ) -> Option<Lent> {
         self.bound_code(index);
         let (region, tenant) = (self.zygote.region, self.tenants[index].as_mut()?);
         let (slot, shadow) = (&tenant.stub.slot, &mut tenant.shadow);
         let translations = tenant.translations.get_or_insert_with(|| {
             tenant.own_calls.extend(Translations::mappings(region, index + 1));
-            Box::new(Translations::new(region, slot))
+            Box::new(Translations::new(region, slot, padding))
         });
         let space = Space { ram: &*self.ram, controls: Controls::of(state) };
         let mut mapper = Mapper { space, region, frames: &mut self.frames, shadow, stub: index };
