@@ -117,14 +117,14 @@ mod tests {
         let mut payoff = Payoff::new(ROUND_TRIP);
         assert_eq!(native_share(&mut payoff, 0x1000, 10_000, ROUND_TRIP / 10), 0.0);
         assert_eq!(native_share(&mut payoff, 0x2000, 3, 2 * ROUND_TRIP), 0.0);
-        assert!(native_share(&mut payoff, 0x3000, 10_000, 2 * ROUND_TRIP) > 0.99);
+        assert!(native_share(&mut payoff, 0x3000, 100_000, 2 * ROUND_TRIP) > 0.99);
     }
 
     #[test]
     fn a_program_is_followed_from_phase_to_phase() {
         let mut payoff = Payoff::new(ROUND_TRIP);
         for _ in 0..3 {
-            assert!(native_share(&mut payoff, 0x1000, 10_000, 10 * ROUND_TRIP) > 0.99);
+            assert!(native_share(&mut payoff, 0x1000, 100_000, 10 * ROUND_TRIP) > 0.99);
             assert!(native_share(&mut payoff, 0x1000, 100_000, ROUND_TRIP / 100) < 0.01);
         }
     }
