@@ -94,6 +94,7 @@ impl CodeCache {
             _ => None,
         };
         while core.tally.instructions < core.slice_end.min(poll_at)
+            && self.misses < LACKING
             && !(core.fills_stack && core.pmu.lbr().is_full())
         {
             let key = self.blocks.key(core)?;
