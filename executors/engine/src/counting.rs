@@ -6,12 +6,6 @@ use vpmu::{Branch, BranchKind, Events, Ring};
 use crate::bits::seg;
 use crate::cpu::Core;
 
-/// What an instruction takes in a loop that misses every cache, in ticks. Slices shrink as a timer
-/// nears, so that even such code does not run far past it.
-const SLOW_INSTRUCTION: u64 = 64;
-/// No timer makes a slice shorter than this.
-const SHORTEST_SLICE: u64 = 64;
-
 /// How an engine counts time. Reference cycles are always ticks of run time.
 #[derive(Clone, Copy, Debug)]
 pub struct Timing {
@@ -134,7 +128,7 @@ impl Core<'_> {
 
     /// The count of instructions that even slow code does not pass within `ticks`.
     pub(crate) fn instructions_at(&self, ticks: u64) -> u64 {
-        self.tally.instructions.saturating_add((ticks / SLOW_INSTRUCTION).max(SHORTEST_SLICE))
+        self.tally.instructions.saturating_add(self.pace.instructions_in(ticks))
     }
 
     /// Brings the PMU up to date. An instruction calls this before it reads or changes the PMU,

@@ -11,6 +11,7 @@ use crate::lending::{Lender, Shelf};
 use crate::memory::tlb::Tlb;
 use crate::memory::walk_log::WalkLog;
 use crate::memory::watch::Watcher;
+use crate::pace::Pace;
 use crate::system::rdpmc_trap::PlantedHlts;
 use crate::translate::Pool;
 use crate::{BranchTap, CpuState, Ram, Stops, Translation, fpu};
@@ -81,6 +82,7 @@ pub struct Engine {
     pub(crate) code: Option<Box<CodeCache>>,
     pub(crate) host_fpu: fpu::HostFpu,
     pub(crate) tally: Tally,
+    pub(crate) pace: Pace,
     /// The slice ends when `tally.instructions` reaches this.
     pub(crate) slice_end: u64,
     /// It also ends at the first block boundary after this, so that a timer is not late.
@@ -132,6 +134,7 @@ impl Engine {
             planted_hlts,
             code: None,
             tally: Tally::default(),
+            pace: Pace::new(),
             slice_end: 0,
             slow_steps: 0,
             shadow_at: None,

@@ -16,6 +16,7 @@ mod fpu;
 mod interpret;
 mod lending;
 mod memory;
+mod pace;
 mod run;
 mod stand_in;
 mod stops;

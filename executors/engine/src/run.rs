@@ -74,6 +74,7 @@ impl Engine {
         let mut code = self.code.take().unwrap_or_default();
         self.watcher.enter();
         self.tally.stop_timing();
+        self.pace.forget_last();
         self.last_interpreted = None;
         code.synchronize(self, &vcpu.state);
         let exit = loop {
@@ -137,6 +138,8 @@ impl Core<'_> {
             self.deliver_event(Event::Exception(exception))?;
         }
         let pending = self.platform.poll();
+        let Engine { pace, tally, .. } = self.engine;
+        pace.observe(self.state.ring(), executor::host_tsc(), tally.instructions);
         self.timer_at = self.instructions_at(pending.timer_in.unwrap_or(u64::MAX));
         if pending.stop {
             return Err(Exit::Stopped);
