@@ -69,7 +69,8 @@ impl Mapper<'_> {
         let joins = |n: usize, next: usize| {
             grants[n] + PAGE_SIZE == grants[next] && mapped[n] | mapped[next] == 0
         };
-        let (mut first, mut last) = (index / WINDOW * WINDOW, index | (WINDOW - 1));
+        let window = if self.shadow.has_overflowed { 1 } else { WINDOW };
+        let (mut first, mut last) = (index / window * window, index | (window - 1));
         while first > 0 && joins(first - 1, first) {
             first -= 1;
         }

@@ -40,6 +40,8 @@ pub struct Shadow {
     runs: usize,
     /// The table at which the next eviction begins.
     hand: u64,
+    /// It has had to evict, so what it maps ahead may go unused, and no miss is a lasting gain.
+    pub has_overflowed: bool,
     /// The kinds of sensitive instruction that trap in the stub.
     trapped: u8,
     pub calls: Vec<Call>,
@@ -57,7 +59,8 @@ fn exceeds(grant: u64, allowed: u64) -> bool {
 
 impl Shadow {
     pub fn new(region: Region) -> Self {
-        Self { region, tables: BTreeMap::new(), runs: 0, hand: 0, trapped: 0, calls: Vec::new() }
+        let (tables, calls) = (BTreeMap::new(), Vec::new());
+        Self { region, tables, runs: 0, hand: 0, has_overflowed: false, trapped: 0, calls }
     }
 
     /// How many mappings the stub has, at most, and how many page tables.
@@ -150,6 +153,7 @@ impl Shadow {
             self.hand = number + 1;
             self.revoke_in(number, |_, _| true);
         }
+        self.has_overflowed = true;
     }
 
     fn revoke_in(&mut self, number: u64, is_revoked: impl Fn(usize, u64) -> bool) {

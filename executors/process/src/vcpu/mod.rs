@@ -215,6 +215,10 @@ impl ProcessVcpu {
             Trap::Other => (&mut exits.other, UserExit::Trapped),
             Trap::Step => (&mut exits.other, UserExit::Raised(traps::single_step(state))),
             Trap::Miss { linear, right } => match self.miss(index, state, linear, right) {
+                // The caller counts only so much against a stretch, so each of these is one by itself.
+                Miss::Mapped if self.has_overflowed(index) => {
+                    (&mut exits.mapping, UserExit::Interrupted)
+                }
                 Miss::Mapped if self.accepts(state) => {
                     exits.mapping += 1;
                     return None;
@@ -289,7 +293,9 @@ impl UserExecutor for ProcessVcpu {
         };
         let Times { guest, preempted, invested, .. } = times;
         let overhead = host_tsc().saturating_sub(start + guest + preempted + invested / 8 * 7);
-        Ok(UserStretch { ticks: guest, overhead, exit })
+        // Evictions come in batches, too large to count in full, so each miss pays for one as well.
+        let is_evicting = self.current.is_some_and(|index| self.has_overflowed(index));
+        Ok(UserStretch { ticks: guest, overhead: overhead << u32::from(is_evicting), exit })
     }
 }
 

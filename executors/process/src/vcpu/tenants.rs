@@ -103,6 +103,10 @@ impl ProcessVcpu {
         Ok(index)
     }
 
+    pub(super) fn has_overflowed(&self, index: usize) -> bool {
+        self.tenants[index].as_ref().is_some_and(|tenant| tenant.shadow.has_overflowed)
+    }
+
     fn least_used(&self) -> usize {
         let used_at = |index: &usize| self.tenants[*index].as_ref().map(|tenant| tenant.used_at);
         (0..MOST_STUBS).min_by_key(used_at).expect("there is room for stubs")
