@@ -1,6 +1,8 @@
 //! The checker's verdicts and mends, against what Debian's kernel does with the same table.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Mutex;
+use std::{iter, thread};
 
 use fastrand::Rng;
 use perfvisor_tests::{Kernel, Series, Vm, need, perf};
@@ -57,7 +59,7 @@ impl Table {
     /// Boots Linux. Returns its log, and whether it found fault with the processor or failed on it.
     fn boot(&self, kernel: &Kernel, parameters: &str) -> (String, bool) {
         let run = Vm::linux(kernel)
-            .args(["--accel", "soft", "--allow-inconsistent", "--cmdline"])
+            .args(["--accel", "soft", "--memory", "128M", "--allow-inconsistent", "--cmdline"])
             .arg(format!("cryptomgr.notests oops=panic {parameters}"))
             .args(self.arguments())
             .shell(
@@ -195,7 +197,17 @@ fn linux_agrees_with_the_verdict_and_boots_with_the_mend() {
 fn linux_agrees_on_many_mutations() {
     let range = std::env::var("PERFVISOR_SEEDS").unwrap_or_else(|_| "0..300".into());
     let (start, end) = range.split_once("..").expect("PERFVISOR_SEEDS is START..END");
-    let seeds = start.parse().unwrap()..end.parse().unwrap();
-    let seeds = seeds.inspect(|seed| eprintln!("seed {seed} of {range}"));
-    println!("{:#?}", judge(&need!(Kernel::find(Series::V6_12)), seeds));
+    let kernel = need!(Kernel::find(Series::V6_12));
+    let seeds = Mutex::new(start.parse().unwrap()..end.parse().unwrap());
+    let next = || seeds.lock().unwrap().next().inspect(|seed| eprintln!("seed {seed} of {range}"));
+    let mut caught = BTreeMap::<_, usize>::new();
+    thread::scope(|scope| {
+        let judges: Vec<_> = (0..thread::available_parallelism().unwrap().get())
+            .map(|_| scope.spawn(|| judge(&kernel, iter::from_fn(&next))))
+            .collect();
+        for (rule, count) in judges.into_iter().flat_map(|judge| judge.join().unwrap()) {
+            *caught.entry(rule).or_default() += count;
+        }
+    });
+    println!("{caught:#?}");
 }

@@ -5,7 +5,6 @@ use std::{env, fs};
 
 use perfvisor_tests::{Kernel, Scratch, Series, Vm, need, tool};
 
-const ACCELERATORS: [&str; 2] = ["soft", "auto"];
 const LIMIT: Duration = Duration::from_secs(3600);
 
 /// The selftests for features that CPUID does not offer, with the words in which each says so.
@@ -29,7 +28,7 @@ fn linuxs_x86_selftests_pass() {
         ["mov_ss_trap_32", "mov_ss_trap_64"].iter().all(|name| names.contains(&(*name).into()))
     );
 
-    for accel in ACCELERATORS {
+    for accel in ["soft", "auto"] {
         // `ldt_gdt` skips its test of invalidation across CPUs on one.
         let vm =
             Vm::linux(&kernel).args(["--accel", accel, "--cpus", "2"]).dir(&folder).limit(LIMIT);
@@ -109,7 +108,17 @@ const MAY_SKIP: [(&str, &[&str]); 4] = [
 
 #[test]
 #[ignore = "cargo xtask perf-test"]
-fn perf_test_passes() {
+fn perf_test_passes_in_the_engine() {
+    perf_test("soft");
+}
+
+#[test]
+#[ignore = "cargo xtask perf-test"]
+fn perf_test_passes_by_default() {
+    perf_test("auto");
+}
+
+fn perf_test(accel: &str) {
     let (kernel, _) = (need!(Kernel::find(Series::V6_12)), need!(tool("perf")));
     let scratch = Scratch::new();
     let left_out = LEFT_OUT.map(|(name, _)| format!("-e '{name}'")).join(" ");
@@ -121,29 +130,27 @@ fn perf_test_passes() {
     let contended = format!(
         "for try in $(seq 8); do perf test '{CONTENTION}' 2>&1 | grep ': Ok' && exit; done"
     );
-    for accel in ACCELERATORS {
-        // The test of lock contention needs a second CPU to contend with.
-        let run = Vm::linux(&kernel)
-            .args(["--accel", accel, "--vpmu", "lbr", "--cpus", "2", "--memory", "2G"])
-            .dir(scratch.path())
-            .limit(LIMIT)
-            .step("all", &format!("perf test -s $({numbers}) 2>&1"))
-            .step("contended", &contended)
-            .step("throttled", &throttled)
-            .run();
-        let all = run.step("all").stdout().into_owned();
-        let may_skip = |line: &str| {
-            let mut words = MAY_SKIP.iter().flat_map(|(_, words)| *words);
-            line.contains("user override") || words.any(|word| line.contains(word))
-        };
-        let unexplained: Vec<_> = (all.lines())
-            .filter(|line| line.contains("FAILED") || line.contains(": Skip") && !may_skip(line))
-            .collect();
-        let passed = all.matches(": Ok").count();
-        print!("{all}");
-        println!("--accel {accel}: {passed} passed, {} skipped", all.matches(": Skip").count());
-        assert!(passed > 80 && unexplained.is_empty(), "--accel {accel}: {unexplained:#?}");
-        run.step("contended").stdout_has(": Ok");
-        run.step("throttled").stdout_has(": Ok");
-    }
+    // The test of lock contention needs a second CPU to contend with.
+    let run = Vm::linux(&kernel)
+        .args(["--accel", accel, "--vpmu", "lbr", "--cpus", "2", "--memory", "2G"])
+        .dir(scratch.path())
+        .limit(LIMIT)
+        .step("all", &format!("perf test -s $({numbers}) 2>&1"))
+        .step("contended", &contended)
+        .step("throttled", &throttled)
+        .run();
+    let all = run.step("all").stdout().into_owned();
+    let may_skip = |line: &str| {
+        let mut words = MAY_SKIP.iter().flat_map(|(_, words)| *words);
+        line.contains("user override") || words.any(|word| line.contains(word))
+    };
+    let unexplained: Vec<_> = (all.lines())
+        .filter(|line| line.contains("FAILED") || line.contains(": Skip") && !may_skip(line))
+        .collect();
+    let passed = all.matches(": Ok").count();
+    print!("{all}");
+    println!("--accel {accel}: {passed} passed, {} skipped", all.matches(": Skip").count());
+    assert!(passed > 80 && unexplained.is_empty(), "--accel {accel}: {unexplained:#?}");
+    run.step("contended").stdout_has(": Ok");
+    run.step("throttled").stdout_has(": Ok");
 }
