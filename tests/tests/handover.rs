@@ -8,7 +8,7 @@ use perfvisor_tests::{Kernel, Scratch, Series, Vm, need, perf, tool};
 const HAZARDS: [&str; 4] = ["read", "rdpmc", "gp", "debugger"];
 
 /// A guest's folder, with its programs and the script `guest.sh` in it.
-fn prepare(branch_rounds: u32, period: u32, hazards: &[&str]) -> Scratch {
+fn prepare(branch_rounds: u32, period: u32, hazards: &[&str], more: &str) -> Scratch {
     let scratch = Scratch::new();
     perf::build_branches(&scratch);
     perf::build_chains(&scratch);
@@ -19,14 +19,13 @@ fn prepare(branch_rounds: u32, period: u32, hazards: &[&str]) -> Scratch {
     let mut script = [
         ("record", format!("{record} -c {period} -j any,u,save_type -o branches.data ./branches {branch_rounds}")),
         ("chains", format!("taskset 1 {record} -c 20011 --call-graph lbr -o chains.data ./chains 50")),
-        ("blocking", perf::blocking_script(1500, period)),
         ("exact", perf::count_loop_script(&perf::LOOP_EVENTS[..2])),
         ("cycles", "perf stat -x, -e cycles ./branches 10".to_owned()),
     ]
     .map(|(name, step)| recording(name, &step))
     .concat();
     script.extend(hazards.iter().map(|name| recording(name, &format!("./hazards {name}"))));
-    scratch.write("guest.sh", script + &recording("dmesg", "dmesg"));
+    scratch.write("guest.sh", script + more + &recording("dmesg", "dmesg"));
     scratch
 }
 
@@ -56,7 +55,8 @@ fn check(scratch: &Scratch, hazards: &[&str]) -> (String, Stats) {
 fn on_hardware_kvm(cpus: u32) {
     let kernel = need!(Kernel::find(Series::V6_12));
     let rounds = if rig::has_hardware_kvm() { 4000 } else { 400 };
-    let scratch = prepare(rounds, 200_003, &HAZARDS);
+    let blocking = recording("blocking", &perf::blocking_script(1500, 200_003));
+    let scratch = prepare(rounds, 200_003, &HAZARDS, &blocking);
     let vm = format!(
         "$PERFVISOR --accel kvm --vpmu lbr --cpus {cpus} --kernel $KERNEL --console vm.console \
          --cmdline 'quiet cryptomgr.notests' --stats-json stats.json --profile host.folded \
@@ -124,7 +124,7 @@ fn linux_6_1_as_the_host_runs_guests_without_a_pmu_and_names_a_kernel_for_the_re
 fn with_the_stand_in(series: Series, cpus: &str) {
     let (kernel, _) = (need!(Kernel::find(series)), need!(tool("perf")));
     let hazards = [HAZARDS.as_slice(), &["snapshot"]].concat();
-    let scratch = prepare(1200, 1_000_003, &hazards);
+    let scratch = prepare(1200, 1_000_003, &hazards, "");
     Vm::linux(&kernel)
         .args(["--accel", "stand-in", "--vpmu", "lbr", "--cpus", cpus])
         .args(["--stats-json", "stats.json"])

@@ -85,7 +85,7 @@ fn so_does_it_for_code_that_misses_the_cache() {
 }
 
 #[test]
-#[ignore = "needs a quiet host, and is off by up to 16% on a busy one: cargo xtask shares"]
+#[ignore = "equal work takes equal time only on a quiet host: cargo xtask shares"]
 fn the_stand_in_is_fair_to_code_that_blocks() {
     let (kernel, scratch, _) =
         (need!(Kernel::find(Series::V6_12)), Scratch::new(), need!(tool("perf")));
