@@ -6,8 +6,6 @@ use std::time::{Duration, Instant};
 
 /// The longest that one poll lasts.
 const LONGEST: Duration = Duration::from_micros(200);
-/// The thread that it is waiting for may want this very CPU.
-const BETWEEN_YIELDS: Duration = Duration::from_micros(20);
 /// How many looks there are for each at the clock.
 const PAUSES: u32 = 64;
 /// After polls in vain, at most this many waits go without one.
@@ -28,7 +26,8 @@ impl Polling {
             self.to_skip -= 1;
             return false;
         }
-        let (start, mut next_yield) = (Instant::now(), BETWEEN_YIELDS);
+        // It never yields: on a busy host that loses a whole time slice, where a sleeper is woken at once.
+        let start = Instant::now();
         while !has_come() {
             match start.elapsed() {
                 waited if waited >= limit => break,
@@ -36,10 +35,6 @@ impl Polling {
                     self.to_skip = self.distrust / 4;
                     self.distrust = (2 * self.distrust).clamp(1, 4 * MOST_SKIPPED);
                     return false;
-                }
-                waited if waited >= next_yield => {
-                    std::thread::yield_now();
-                    next_yield = waited + BETWEEN_YIELDS;
                 }
                 // Reading the clock all the time would slow the core's other hardware thread.
                 _ => (0..PAUSES).take_while(|_| !has_come()).for_each(|_| std::hint::spin_loop()),
