@@ -54,7 +54,8 @@ const FEWER_FAULTS: &str = "thp_anon=64K,256K,2M:always init_on_alloc=0";
 /// The guest is one user's, so perf is open to a command that drops root. PAPI looks at this too.
 const OPEN_PERF: &str = "sysctl.kernel.perf_event_paranoid=-1";
 /// vCPUs that run at once each translate for themselves, so a boot is quickest on one.
-const BOOT_ON_ONE_CPU: &str = "maxcpus=1";
+/// Linux would then rewrite its locks twice, and all of it would have to be translated again.
+const BOOT_ON_ONE_CPU: &str = "maxcpus=1 noreplace-smp";
 const MAX_SERVER_DESCRIPTORS: u64 = 65_536;
 /// What the rest of the process may need, beside those of the vCPUs, the shares and the ports.
 const RESERVED_DESCRIPTORS: u64 = 128;
