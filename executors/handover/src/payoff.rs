@@ -4,92 +4,123 @@
 //! of its exits is taken out. An address space runs natively while its balance is positive. So
 //! a short program never leaves the engine, and one that traps all the time comes back to it.
 
+use executor::CpuState;
+use executor::bits::seg::FS;
+
 /// How many times as long user code takes in the engine.
 const SLOWDOWN: i64 = 4;
-/// An exit costs this many bare round trips, with its mappings and the caches that it empties.
+// The rest are in bare round trips.
+/// What an exit costs, with its mappings and the caches that it empties.
 const EXIT_COST: i64 = 3;
-/// In round trips: the stake with which an address space is tried out, and the most that it can save.
-const STAKE: i64 = 256;
-const MOST_SAVED: i64 = 2048;
-/// No slice of the engine's, and no exit, takes more round trips unless the host has preempted it.
+/// No slice of the engine's, and no exit, takes longer unless the host has preempted it.
 const LONGEST_SLICE: i64 = 16;
 const LONGEST_EXIT: i64 = 32;
-/// In stakes: the debt of a new one, which is about what mapping a large program costs. One that has
-/// lost its stake waits twice as long for the next, up to the longest wait.
-const FIRST_WAIT: i64 = 4;
-const LONGEST_WAIT: i64 = 16;
+const MOST_SAVED: i64 = 8192;
+
+/// What an address space must have lost in the engine to be tried out, and what it may lose then.
+#[derive(Clone, Copy)]
+struct Trial {
+    debt: i64,
+    stake: i64,
+}
+
+/// One after another, for as long as they fail. The stakes rise at first, since a large program maps
+/// much before it gains, and is slower than usual in the engine while its code is new.
+const TRIALS: [Trial; 5] = [
+    Trial { debt: 1024, stake: 256 },
+    Trial { debt: 1024, stake: 1024 },
+    Trial { debt: 2048, stake: 6144 },
+    Trial { debt: 4096, stake: 512 },
+    Trial { debt: 8192, stake: 512 },
+];
 const ACCOUNTS: usize = 1024;
 
-#[derive(Clone, Copy, Default)]
+/// Tells address spaces apart.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Space(u64);
+
+impl Space {
+    /// A new process often gets the page tables of one that has ended, but seldom its thread-local
+    /// storage. That of one process's threads lies close together.
+    pub fn of(state: &CpuState) -> Self {
+        Self(state.cr3 ^ state.segments[FS].base >> 34)
+    }
+}
+
+#[derive(Clone, Copy)]
 struct Account {
-    root: u64,
+    space: Space,
     balance: i64,
-    /// The debt that it starts with when it next comes back to the engine, in stakes.
-    wait: i64,
+    /// The index of the trial that it is in, or is waiting for.
+    trial: usize,
 }
 
 /// All times are in ticks of the host's TSC.
 pub struct Payoff {
     round_trip: i64,
-    /// By a hash of the page tables' root. Two that share an account only make a poor guess.
-    accounts: Box<[Account]>,
+    /// By a hash. Two that share a place only make a poor guess.
+    accounts: Box<[Option<Account>]>,
 }
 
 impl Payoff {
     pub fn new(round_trip: u64) -> Self {
-        Self { round_trip: round_trip as i64, accounts: vec![Account::default(); ACCOUNTS].into() }
+        Self { round_trip: round_trip as i64, accounts: vec![None; ACCOUNTS].into() }
     }
 
-    fn account(&mut self, root: u64) -> &mut Account {
-        let account = &mut self.accounts[(root.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 54) as usize];
-        if account.root != root || account.wait == 0 {
-            *account =
-                Account { root, balance: -FIRST_WAIT * STAKE * self.round_trip, wait: FIRST_WAIT };
-        }
-        account
+    fn account(&mut self, space: Space) -> &mut Account {
+        let place =
+            &mut self.accounts[(space.0.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 54) as usize];
+        place.take_if(|account| account.space != space);
+        place.get_or_insert(Account { space, balance: -TRIALS[0].debt * self.round_trip, trial: 0 })
     }
 
-    /// Whether the address space at `root` should run natively now.
-    pub fn pays(&mut self, root: u64) -> bool {
-        self.account(root).balance > 0
+    /// Has `space` wait in the engine for the trial with this index, or else the last.
+    fn send_back(&mut self, space: Space, trial: usize) {
+        let trial = trial.min(TRIALS.len() - 1);
+        let balance = -TRIALS[trial].debt * self.round_trip;
+        *self.account(space) = Account { space, balance, trial };
+    }
+
+    /// Whether `space` should run natively now.
+    pub fn pays(&mut self, space: Space) -> bool {
+        self.account(space).balance > 0
     }
 
     /// Its user code has run for `ticks` in the engine. If `has_trapped`, it then entered the kernel.
-    pub fn ran_in_engine(&mut self, root: u64, ticks: u64, has_trapped: bool) {
+    pub fn ran_in_engine(&mut self, space: Space, ticks: u64, has_trapped: bool) {
         let round_trip = self.round_trip;
-        let account = self.account(root);
+        let account = self.account(space);
         if account.balance <= 0 {
             let saving = (ticks as i64).min(LONGEST_SLICE * round_trip) / SLOWDOWN * (SLOWDOWN - 1);
-            let balance =
-                account.balance + saving - i64::from(has_trapped) * EXIT_COST * round_trip;
-            account.balance = match balance {
-                1.. => STAKE * round_trip,
-                _ => balance.max(-account.wait * STAKE * round_trip),
+            let cost = i64::from(has_trapped) * EXIT_COST * round_trip;
+            let Trial { debt, stake } = TRIALS[account.trial];
+            account.balance = match account.balance + saving - cost {
+                1.. => stake * round_trip,
+                balance => balance.max(-debt * round_trip),
             };
         }
     }
 
     /// It has run natively for `ticks`, which cost `overhead` more.
-    pub fn ran_natively(&mut self, root: u64, ticks: u64, overhead: u64) {
+    pub fn ran_natively(&mut self, space: Space, ticks: u64, overhead: u64) {
         let round_trip = self.round_trip;
-        let account = self.account(root);
+        let account = self.account(space);
         // Each side spends about half a round trip on filling the caches that the other has emptied.
         let refill = round_trip / 2;
         let work = (ticks.min((MOST_SAVED * round_trip) as u64) as i64 - refill).max(0);
         let cost = (overhead as i64).min(LONGEST_EXIT * round_trip) + 2 * refill;
         account.balance += work * (SLOWDOWN - 1) - cost;
         if account.balance >= MOST_SAVED * round_trip {
-            (account.balance, account.wait) = (MOST_SAVED * round_trip, 1);
+            (account.balance, account.trial) = (MOST_SAVED * round_trip, 0);
         } else if account.balance <= 0 {
-            account.balance = -account.wait * STAKE * round_trip;
-            account.wait = (2 * account.wait).min(LONGEST_WAIT);
+            let next = account.trial + 1;
+            self.send_back(space, next);
         }
     }
 
     /// It cannot run natively for now.
-    pub fn refuse(&mut self, root: u64) {
-        let balance = -LONGEST_WAIT * STAKE * self.round_trip;
-        *self.account(root) = Account { root, balance, wait: LONGEST_WAIT };
+    pub fn refuse(&mut self, space: Space) {
+        self.send_back(space, TRIALS.len());
     }
 }
 
@@ -101,11 +132,12 @@ mod tests {
 
     /// The share of `stretches`, each of this many native ticks and then a trap, that run natively.
     fn native_share(payoff: &mut Payoff, root: u64, stretches: u32, ticks: u64) -> f64 {
+        let space = Space(root);
         let mut run = |_: &u32| {
-            let pays = payoff.pays(root);
+            let pays = payoff.pays(space);
             match pays {
-                true => payoff.ran_natively(root, ticks, 2 * ROUND_TRIP),
-                false => payoff.ran_in_engine(root, SLOWDOWN as u64 * ticks, true),
+                true => payoff.ran_natively(space, ticks, 2 * ROUND_TRIP),
+                false => payoff.ran_in_engine(space, SLOWDOWN as u64 * ticks, true),
             }
             pays
         };
@@ -125,7 +157,7 @@ mod tests {
         let mut payoff = Payoff::new(ROUND_TRIP);
         for _ in 0..3 {
             assert!(native_share(&mut payoff, 0x1000, 100_000, 10 * ROUND_TRIP) > 0.99);
-            assert!(native_share(&mut payoff, 0x1000, 100_000, ROUND_TRIP / 100) < 0.01);
+            assert!(native_share(&mut payoff, 0x1000, 1_000_000, ROUND_TRIP / 100) < 0.01);
         }
     }
 }

@@ -8,7 +8,7 @@ use executor::{NativePlatform, Recording, UserExecutor, UserExit, UserTask, host
 use vpmu::{Events, Ring, Vpmu};
 
 use crate::engine_side::EngineSide;
-use crate::payoff::Payoff;
+use crate::payoff::{Payoff, Space};
 use crate::policy::Next;
 use crate::{Mode, Runner, Settings, Stats, StopHook};
 
@@ -39,7 +39,7 @@ impl UserSide {
         (next == Next::Native || next == Next::Recorded && can_record())
             && cpu.pending_exception.is_none()
             && !cpu.state.interrupt_shadow
-            && self.payoff.pays(cpu.state.cr3)
+            && self.payoff.pays(Space::of(&cpu.state))
             && self.executor.accepts(&cpu.state)
     }
 
@@ -74,13 +74,14 @@ impl UserHandover {
         stats: &mut Stats,
     ) -> Option<Exit> {
         let Self { user, engine, .. } = self;
-        let begin = |cpu: &VcpuState| (cpu.state.cpl() == 3).then(|| (cpu.state.cr3, host_tsc()));
+        let begin =
+            |cpu: &VcpuState| (cpu.state.cpl() == 3).then(|| (Space::of(&cpu.state), host_tsc()));
         let mut in_user = begin(cpu);
         engine.run(cpu, platform, budget, stats, &mut |cpu, next| {
             let before = std::mem::replace(&mut in_user, begin(cpu));
-            if let Some((root, since)) = before {
+            if let Some((space, since)) = before {
                 let now = in_user.map_or_else(host_tsc, |(_, now)| now);
-                user.payoff.ran_in_engine(root, now.saturating_sub(since), in_user.is_none());
+                user.payoff.ran_in_engine(space, now.saturating_sub(since), in_user.is_none());
             }
             next == Next::EndBurst || user.takes(cpu, next)
         })
@@ -93,7 +94,7 @@ impl UserHandover {
         is_recorded: bool,
         stats: &mut Stats,
     ) -> Result<()> {
-        let (start, root) = (host_tsc(), cpu.state.cr3);
+        let (start, space) = (host_tsc(), Space::of(&cpu.state));
         let (room, limit) = match is_recorded {
             true => self.user.room(&cpu.pmu),
             false => {
@@ -122,12 +123,12 @@ impl UserHandover {
             UserExit::Interrupted => {}
             UserExit::Raised(exception) => cpu.pending_exception = Some(exception),
             UserExit::Trapped | UserExit::UnfitPage => self.is_trapped = true,
-            UserExit::Refused => self.user.payoff.refuse(root),
+            UserExit::Refused => self.user.payoff.refuse(space),
         }
         // Code that has just been translated is slow to start, and that time is no gain.
         let work =
             if is_recorded { stretch.ticks.min(retired.instructions) } else { stretch.ticks };
-        self.user.payoff.ran_natively(root, work, stretch.overhead);
+        self.user.payoff.ran_natively(space, work, stretch.overhead);
         cpu.engine.fence_code();
         self.engine.take_over(cpu, false, stats);
         stats.native_ticks += stretch.ticks;
