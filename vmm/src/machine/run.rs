@@ -98,6 +98,10 @@ impl Machine {
         if self.accelerator.is_kvm() && board.doorbells.len() > 1 {
             ram.expect_unseen_writes();
         }
+        if let Some(prepare) = ram.preparer() {
+            // Without it, the vCPUs do that themselves.
+            let _ = sandbox::spawn(Role::Compute, "ram", prepare);
+        }
         // The hook lives in the mapping that `ram` holds, so a strong reference would be a cycle.
         let (watcher, traffic) = (Arc::downgrade(&ram), board.traffic.clone());
         devices::watch_writes(&board.ram, move |address, length| {

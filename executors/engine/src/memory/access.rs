@@ -267,8 +267,8 @@ impl Core<'_> {
     ) -> Result<Piece, Fault> {
         let translation = self.translate_access(linear, access, by)?;
         let physical = translation.physical;
-        let host =
-            self.ram.host(physical).inspect(|&host| self.ram.huge_pages.touch(physical, host));
+        self.ram.huge_pages.touch(physical, |address| self.ram.host(address));
+        let host = self.ram.host(physical);
         if let Some(host) = host
             && !self.is_watched(linear)
         {

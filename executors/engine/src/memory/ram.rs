@@ -58,6 +58,11 @@ impl Ram {
         self.watch.expect_unseen_writes();
     }
 
+    /// Work for a spare thread, if there is any: having the host clear RAM before the guest comes to it.
+    pub fn preparer(&self) -> Option<impl FnOnce() + Send + use<>> {
+        self.huge_pages.helper()
+    }
+
     /// The watch on the pages that hold code, which an executor that maps RAM itself must keep too.
     pub fn watch(&self) -> Arc<CodeWatch> {
         self.watch.clone()
