@@ -135,6 +135,8 @@ fn perf_test(accel: &str) {
         .args(["--accel", accel, "--vpmu", "lbr", "--cpus", "2", "--memory", "2G"])
         .dir(scratch.path())
         .limit(LIMIT)
+        // With pyenv's wrapper for `python3`, the linter of `perf stat`'s JSON sometimes fails.
+        .env("PYTHON", "/usr/bin/python3")
         .step("all", &format!("perf test -s $({numbers}) 2>&1"))
         .step("contended", &contended)
         .step("throttled", &throttled)
