@@ -4,10 +4,9 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU16, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
-use std::time::Duration;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
-use sync::{Polling, lock};
+use sync::lock;
 
 use super::{Description, Device, DriverError, Interest, Virtqueue};
 use crate::guest_log;
@@ -20,9 +19,6 @@ pub(super) struct Worker(Arc<Shared>);
 
 struct Shared {
     name: &'static str,
-    /// A turn is wanted. The eventfd is written too only if the thread `may_sleep`.
-    is_wanted: AtomicBool,
-    may_sleep: AtomicBool,
     wake: OwnedFd,
     /// Held for a whole turn, so that a reset waits until the device has let go of guest memory.
     session: Mutex<Session>,
@@ -49,8 +45,6 @@ impl Worker {
         let role = device.role();
         let shared = Arc::new(Shared {
             name: description.name,
-            is_wanted: false.into(),
-            may_sleep: false.into(),
             wake: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
             session: Mutex::default(),
             device: Mutex::new(Box::new(device)),
@@ -141,35 +135,24 @@ impl Drop for Worker {
 
 impl Shared {
     fn wake(&self) {
-        self.is_wanted.store(true, Ordering::SeqCst);
-        if self.may_sleep.load(Ordering::SeqCst) {
-            // This fails only when the counter is full, and then the thread wakes anyway.
-            let _ = rustix::io::write(&self.wake, &1u64.to_ne_bytes());
-        }
+        // This fails only when the counter is full, and then the thread wakes anyway.
+        let _ = rustix::io::write(&self.wake, &1u64.to_ne_bytes());
     }
 
     fn run(&self) {
-        let (mut interest, mut polling) = (None, Polling::default());
+        let mut interest = None;
         while !self.is_abandoned.load(Ordering::Acquire) {
-            let is_wanted = || self.is_wanted.load(Ordering::SeqCst);
-            if interest.is_some() || !polling.poll(Duration::MAX, is_wanted) {
-                self.sleep(interest);
-            }
-            self.is_wanted.swap(false, Ordering::SeqCst);
+            self.wait(interest);
             interest = self.take_turn();
         }
     }
 
-    fn sleep(&self, interest: Option<Interest>) {
-        self.may_sleep.store(true, Ordering::SeqCst);
-        if !self.is_wanted.load(Ordering::SeqCst) {
-            let mut fds = vec![PollFd::new(&self.wake, PollFlags::IN)];
-            fds.extend(interest.iter().map(|interest| PollFd::new(&interest.fd, interest.events)));
-            // After a signal or an empty read, a needless turn does no harm.
-            let _ = poll(&mut fds, None);
-            let _ = rustix::io::read(&self.wake, &mut [0; 8]);
-        }
-        self.may_sleep.store(false, Ordering::SeqCst);
+    fn wait(&self, interest: Option<Interest>) {
+        let mut fds = vec![PollFd::new(&self.wake, PollFlags::IN)];
+        fds.extend(interest.iter().map(|interest| PollFd::new(&interest.fd, interest.events)));
+        // After a signal or an empty read, a needless turn does no harm.
+        let _ = poll(&mut fds, None);
+        let _ = rustix::io::read(&self.wake, &mut [0; 8]);
     }
 
     fn take_turn(&self) -> Option<Interest> {
