@@ -111,3 +111,19 @@ fn scattered_pages_stay_within_the_limit_on_mappings() {
         assert!((100..1100).contains(&maps.lines().count()), "{}", maps.lines().count());
     }
 }
+
+#[test]
+fn a_selector_that_is_loaded_reaches_the_guests_state_and_no_later_stretch() {
+    use executor::bits::seg::{DS, ES, FS, GS};
+    let mut guest = Guest::new(host!());
+    for segment in [ES, DS, FS, GS] {
+        // MOV to that register from EAX, and back.
+        let modrm = 0xC0 | (segment as u8) << 3;
+        guest.state.gpr[RAX] = crate::stub::USER_DATA.into();
+        guest.execute(&[0x8E, modrm]);
+        assert_eq!(guest.state.segments[segment].selector, crate::stub::USER_DATA, "{segment}");
+        guest.state.segments[segment] = executor::Segment::null(0, 0);
+        guest.execute(&[0x8C, modrm]);
+        assert_eq!(guest.state.gpr[RAX], 0, "{segment}");
+    }
+}
