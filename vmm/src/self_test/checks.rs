@@ -123,8 +123,11 @@ fn cost(log: &str) -> Option<(bool, String)> {
     let [plain, sampled, count] = ["plain", "sampled", "count"].map(|it| line.field(it) as f64);
     let (ratio, rate, each) =
         (sampled / plain, 1e9 * count / sampled, (sampled - plain) / count / 1e3);
-    (count > 0.0)
-        .then(|| (true, format!("{ratio:.2}× the time at {rate:.0} Hz: {each:.0} µs a sample")))
+    let text = match each > 0.0 {
+        true => format!("{ratio:.2}× the time at {rate:.0} Hz: {each:.0} µs a sample"),
+        false => format!("too small to tell from this host's drift, at {rate:.0} Hz"),
+    };
+    (count > 0.0).then_some((true, text))
 }
 
 #[cfg(test)]
