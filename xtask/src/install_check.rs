@@ -25,6 +25,10 @@ pub fn check(test: impl Fn(&Path) -> Result<()>) -> Result<()> {
     if kept.exists() {
         fs::rename(&kept, &build)?;
     }
+    // Cargo takes the files in its own copies never to change, so it would keep an older commit's crates.
+    for folder in ["release/.fingerprint", "release/build"] {
+        remove_entries(&build.join(folder), "perfvisor")?;
+    }
     let mut install = cargo();
     install.args(["install", "--locked", "--git", &format!("file://{}", source.display())]);
     install.args(["perfvisor", "--root"]).arg(&by_cargo).arg("--target-dir").arg(&build);
@@ -46,11 +50,17 @@ pub fn check(test: impl Fn(&Path) -> Result<()>) -> Result<()> {
 fn remove_cargos_copies() -> Result<()> {
     let home = PathBuf::from(env::var_os("CARGO_HOME").context("run this as `cargo xtask`")?);
     for folder in ["git/db", "git/checkouts"].map(|folder| home.join(folder)) {
-        let copies = fs::read_dir(&folder).into_iter().flatten().flatten();
-        let copies: Vec<_> =
-            copies.filter(|entry| entry.file_name().to_string_lossy().starts_with(CLONE)).collect();
-        ensure!(!copies.is_empty(), "cargo has no copy of the source in {}", folder.display());
-        copies.iter().try_for_each(|copy| fs::remove_dir_all(copy.path()))?;
+        let copies = remove_entries(&folder, CLONE)?;
+        ensure!(copies != 0, "cargo has no copy of the source in {}", folder.display());
     }
     Ok(())
+}
+
+/// Removes the folders in `folder` whose names begin with `prefix`, and counts them.
+fn remove_entries(folder: &Path, prefix: &str) -> Result<usize> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let chosen: Vec<_> =
+        entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix)).collect();
+    chosen.iter().try_for_each(|entry| fs::remove_dir_all(entry.path()))?;
+    Ok(chosen.len())
 }
