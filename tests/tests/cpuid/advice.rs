@@ -61,6 +61,8 @@ impl Table {
         let run = Vm::linux(kernel)
             .args(["--accel", "soft", "--memory", "128M", "--allow-inconsistent", "--cmdline"])
             .arg(format!("cryptomgr.notests oops=panic {parameters}"))
+            // With a wrong offset Linux overruns its buffers unawares, and may hang.
+            .args(["--timeout", "90"])
             .args(self.arguments())
             .shell(
                 "trap 'dmesg -r' USR1; grep -qw xsave /proc/cpuinfo && kill -USR1 $$ || dmesg -r",
