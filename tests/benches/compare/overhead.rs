@@ -1,11 +1,11 @@
-//! What recording costs a job: the same job with and without it, at once on one CPU.
+//! Small costs: the same job in two VMs, at once on one CPU.
 
 use std::fs;
 use std::sync::Barrier;
 use std::thread::sleep;
 use std::time::Duration;
 
-use perfvisor_tests::Running;
+use perfvisor_tests::{Running, Vm};
 use rustix::process::Signal;
 
 use crate::jobs::{Job, Timing, Workshop, timings};
@@ -27,16 +27,26 @@ fn cpu_seconds(vm: &Running) -> Option<f64> {
 /// never has the CPU's caches to itself. A guest's clock runs on while the other has the CPU, so
 /// perf takes more samples than the job's own time calls for. Both count against recording.
 pub fn measure(workshop: &Workshop, job: &Job) -> (Timing, [f64; 2]) {
+    let repeat = format!("while :; do {}; done > /dev/null", job.script);
+    race(workshop, job, &repeat, |recorded, job| workshop.vm(&[job], job.cpus, recorded))
+}
+
+/// Starts `job` together in our `vm` and in the peer's, which runs `afterwards` too. Returns our run,
+/// and the CPU time that each VMM took from the job's start to its end.
+pub fn race(
+    workshop: &Workshop,
+    job: &Job,
+    afterwards: &str,
+    vm: impl Fn(bool, &Job) -> Vm + Sync,
+) -> (Timing, [f64; 2]) {
     let both_ready = Barrier::new(2);
-    let side = |recorded: bool| {
-        let marks = ["start", "end"].map(|at| workshop.scratch.join(format!("{recorded}.{at}")));
+    let side = |is_ours: bool| {
+        let marks = ["start", "end"].map(|at| workshop.scratch.join(format!("{is_ours}.{at}")));
         marks.iter().for_each(|mark| _ = fs::remove_file(mark));
         let ([start, end], work) = (marks.each_ref().map(|mark| mark.display()), &job.script);
-        let mut script = format!(": > {start}\n{work}\n: > {end}\n");
-        if !recorded {
-            script += &format!("while :; do {work}; done > /dev/null");
-        }
-        let vm = workshop.vm(&[&Job { script: &script, ..*job }], job.cpus, recorded).spawn();
+        let rest = if is_ours { "" } else { afterwards };
+        let script = format!(": > {start}\n{work}\n: > {end}\n{rest}");
+        let vm = vm(is_ours, &Job { script: &script, ..*job }).spawn();
         let [start, end] = marks.each_ref().map(|mark| {
             while !mark.exists() && cpu_seconds(&vm).is_some() {
                 sleep(Duration::from_millis(5));
@@ -54,6 +64,6 @@ pub fn measure(workshop: &Workshop, job: &Job) -> (Timing, [f64; 2]) {
             None => panic!("{} did not finish:\n{}", job.name, vm.wait().stderr()),
         }
     };
-    let ((recorded, ours), (_off, peers)) = side_by_side(|| side(true), || side(false));
-    (timings(&recorded.wait().success().stdout(), 1).remove(0), [ours, peers])
+    let ((run, ours), (_peer, peers)) = side_by_side(|| side(true), || side(false));
+    (timings(&run.wait().success().stdout(), 1).remove(0), [ours, peers])
 }

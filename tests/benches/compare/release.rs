@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use perfvisor_tests::{Kernel, Missing, Scratch, Series, Vm, host, tool, workspace_root};
 
-use crate::jobs::{self, Workshop, timings};
+use crate::jobs::{self, SAMPLE_HZ, Workshop, timings};
 use crate::native::RECORDED;
+use crate::overhead;
 use crate::paired::{Bench, Spread, geometric_mean};
 
 /// The commit of the last release.
@@ -103,15 +104,15 @@ pub fn run(bench: &mut Bench) -> Result<(), Missing> {
     let ratio = bench.compare(title, ("this build", || boot(true)), (COMMIT, || boot(false)));
     bench.expect("ratio", ratio.median, ..=MAX_RATIO);
 
-    println!("\nrelease: under perf record -b in the engine, against {COMMIT}");
+    println!("\nrelease: under perf record -b in the engine, side by side with {COMMIT}");
     let ratios = jobs::chosen().into_iter().filter(|job| !job.is_large).map(|job| {
-        let seconds = |is_ours| {
-            let vm = vm(is_ours).args(["--cpus", &job.cpus.to_string()]);
-            timings(&workshop.with_jobs(vm, &[job], true).run().success().stdout(), 1)[0].seconds
-        };
-        let ratio = Spread::of((0..bench.rounds()).map(|round| {
-            let (first, second) = (seconds(round % 2 == 0), seconds(round % 2 != 0));
-            if round % 2 == 0 { first / second } else { second / first }
+        let scope = if job.by_cpu { "-a" } else { "" };
+        let perf = format!("perf record -q -N -b -F {SAMPLE_HZ} {scope} -o /dev/shm/data --");
+        let ratio = Spread::of((0..bench.rounds()).map(|_| {
+            let (_, [ours, peers]) = overhead::race(&workshop, job, "", |is_ours, job| {
+                workshop.with_job(vm(is_ours).args(["--cpus", &job.cpus.to_string()]), job, &perf)
+            });
+            ours / peers
         }));
         println!("  {:<16} {ratio}", job.name);
         ratio.median
