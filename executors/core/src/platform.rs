@@ -53,6 +53,9 @@ pub trait Platform {
     /// The guest's time-stamp counter.
     fn tsc(&mut self) -> u64;
 
+    /// Ring 0 has run PAUSE. The machine may let the host run another vCPU for a moment.
+    fn spin(&mut self) {}
+
     /// Whether IA32_APIC_BASE leaves the local APIC on. If not, CPUID hides it.
     fn has_apic(&self) -> bool {
         true

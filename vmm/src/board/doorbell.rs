@@ -57,10 +57,13 @@ impl Doorbell {
     /// Waits until there is a ring to answer, for at most `limit`.
     pub fn wait(&self, limit: Duration, polling: &mut Polling) {
         let start = Instant::now();
-        if polling.poll(limit, || self.is_rung.load(Ordering::SeqCst)) {
-            return;
+        if !polling.poll(limit, || self.is_rung.load(Ordering::SeqCst)) {
+            self.sleep(limit.saturating_sub(start.elapsed()));
         }
-        let limit = limit.saturating_sub(start.elapsed());
+    }
+
+    /// The same, with the host's CPU given up at once.
+    pub fn sleep(&self, limit: Duration) {
         let mut is_asleep = lock(&self.is_asleep);
         *is_asleep = true;
         let is_silent = |_: &mut bool| !self.is_rung.load(Ordering::SeqCst);

@@ -10,6 +10,7 @@ mod pool;
 mod reseed;
 mod rest;
 mod saved;
+mod spinning;
 mod uncounted;
 
 use std::num::NonZeroU64;

@@ -13,6 +13,7 @@ use vpmu::GeneralProtection;
 
 use super::Msrs;
 use super::alarm::Alarm;
+use super::spinning::Spinning;
 use crate::board::{Board, Doorbell};
 
 const IA32_TIME_STAMP_COUNTER: u32 = 0x10;
@@ -33,6 +34,7 @@ pub struct VcpuPlatform {
     alarm: Option<Alarm>,
     /// Whoever has paused the machine has the vCPU, and may run it.
     is_parked: bool,
+    spinning: Spinning,
 }
 
 impl VcpuPlatform {
@@ -47,6 +49,7 @@ impl VcpuPlatform {
             has_apic: true,
             alarm: None,
             is_parked: false,
+            spinning: Spinning::default(),
         }
     }
 
@@ -223,6 +226,15 @@ impl Platform for VcpuPlatform {
 
     fn tsc(&mut self) -> u64 {
         self.board.clock.scale(ordered_host_tsc()).wrapping_add(self.tsc_offset())
+    }
+
+    fn spin(&mut self) {
+        if self.board.doorbells.len() > 1 {
+            self.spinning.pause(Instant::now(), |nap| {
+                self.board.doorbells[self.index].sleep(nap);
+                Instant::now()
+            });
+        }
     }
 
     fn has_apic(&self) -> bool {

@@ -118,6 +118,9 @@ pub(super) fn hlt(core: &mut Core, _: &Decoded) -> Outcome {
 
 pub(super) fn pause(core: &mut Core, _: &Decoded) -> Outcome {
     core.totals.pauses += 1;
+    if core.state.cpl() == 0 {
+        core.platform.spin();
+    }
     core.end_slice();
     Ok(())
 }
