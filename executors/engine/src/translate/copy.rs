@@ -56,9 +56,12 @@ impl Builder<'_> {
             host.set_op_register(operand, renamed.sized(register.size()));
         }
 
-        if let Some(operand) = memory {
+        if let Some(mut operand) = memory {
+            if borrowed.iter().flatten().any(|it| it.temporary == TEMP_1) {
+                operand = self.without_spare(operand);
+            }
             host.set_memory_base(operand.base.sized(8));
-            host.set_memory_index(Register::None);
+            host.set_memory_index(operand.index.map_or(Register::None, |(it, _)| it.sized(8)));
             host.set_memory_index_scale(1);
             host.set_memory_displacement64(i64::from(operand.displacement) as u64);
             host.set_memory_displ_size((operand.displacement != 0).into());

@@ -107,7 +107,7 @@ impl Builder<'_> {
         Mem::at(TEMP_1, 0)
     }
 
-    /// As [`look_up`](Self::look_up), for the instruction's memory operand.
+    /// As [`look_up`](Self::look_up), for the instruction's memory operand. `TEMP_1` is the spare.
     pub fn operand(&mut self, decoded: &Decoded, usage: Use) -> Mem {
         let (address, linear) = (decoded.address, self.linear(decoded));
         // Only then is `linear` made of the guest's base register, or a copy, and nothing else.
@@ -115,13 +115,23 @@ impl Builder<'_> {
             && address.size == 8
             && usize::from(address.segment) < FS
             && displacement(address.displacement as i64).is_some();
-        self.look_up_from(decoded, address.base.filter(|_| is_plain), linear, usage)
+        self.look_up_from(decoded, address.base.filter(|_| is_plain), linear, usage, TEMP_1)
     }
 
-    /// Looks `linear` up in the TLB, and returns the host's operand for it, which holds `TEMP_2`.
+    /// Looks `linear` up in the TLB, and returns the host's operand for it. That holds `TEMP_2`, and
+    /// may hold `spare`, which is `TEMP_1` or, if that must survive, RCX.
     /// On a miss the instruction starts again or is interpreted, so it must have changed nothing.
-    pub fn look_up(&mut self, decoded: &Decoded, linear: Mem, usage: Use) -> Mem {
-        self.look_up_from(decoded, guest_in(linear.base), linear, usage)
+    pub fn look_up(&mut self, decoded: &Decoded, linear: Mem, usage: Use, spare: Reg) -> Mem {
+        self.look_up_from(decoded, guest_in(linear.base), linear, usage, spare)
+    }
+
+    /// The same place as `host`, which a look-up gave, by `TEMP_2` alone.
+    pub fn without_spare(&mut self, host: Mem) -> Mem {
+        if host.index.is_none() {
+            return host;
+        }
+        self.code().lea(TEMP_2, host);
+        Mem::at(TEMP_2, 0)
     }
 
     /// `base` is the guest register whose value the base of `linear` has, if any.
@@ -131,6 +141,7 @@ impl Builder<'_> {
         base: Option<u8>,
         linear: Mem,
         usage: Use,
+        spare: Reg,
     ) -> Mem {
         let action = self.slow_action(decoded);
         if usage.alignment > 1 {
@@ -148,7 +159,7 @@ impl Builder<'_> {
         match place.and(base) {
             held @ Some(_) if held == just_opened => {}
             Some(register) => self.code().mov(TEMP_2, window_slot(register)),
-            None => self.check(action, linear, usage),
+            None => return self.check(action, linear, usage, spare),
         }
         Mem::at(TEMP_2, place.unwrap_or(0))
     }
@@ -158,15 +169,16 @@ impl Builder<'_> {
         let (register, window) = self.windows.open(effects)?;
         let start = Mem::at(self.in_register(register, TEMP_1), window.range.start as i32);
         let usage = Use { access: window.access, size: window.size() as u16, alignment: 1 };
-        self.check(Action::Narrow, start, usage);
+        let host = self.check(Action::Narrow, start, usage, TEMP_1);
+        self.without_spare(host);
         self.code().store(window_slot(register), TEMP_2);
         Some(register)
     }
 
-    /// A look-up as in `Tlb::data`, which leaves the host's address in `TEMP_2`. Here the
+    /// A look-up as in `Tlb::data`, which gives the host's address as `TEMP_2` plus `spare`. Here the
     /// first byte chooses the slot and the last is tested. `action` is taken on a miss that filling
     /// the TLB does not cure.
-    fn check(&mut self, action: Action, linear: Mem, usage: Use) {
+    fn check(&mut self, action: Action, mut linear: Mem, usage: Use, spare: Reg) -> Mem {
         let tags = match usage.access {
             Access::Write => offset_of!(Bank, write_tag),
             _ => offset_of!(Bank, read_tag),
@@ -177,6 +189,10 @@ impl Builder<'_> {
         // With its tag, an address that hits lies in page 1.
         let to_pass = self.store.tests.less(1) * PAGE_SIZE as i32;
         let code = self.code();
+        if linear.displacement != 0 && spare == TEMP_1 {
+            code.lea(TEMP_1, linear);
+            linear = Mem::at(TEMP_1, 0);
+        }
         if linear.displacement == 0 {
             code.shrx(RCX, linear.base, FRAME);
         } else {
@@ -193,12 +209,12 @@ impl Builder<'_> {
         let code = self.code();
         code.mov(TEMP_2, bases.indexed(TEMP_2, 8));
         if displacement == 0 {
-            code.zero_extend_16(RCX, base);
+            code.zero_extend_16(spare, base);
         } else {
-            code.lea_sized(Width::W32, RCX, linear);
-            code.zero_extend_16(RCX, RCX);
+            code.lea_sized(Width::W32, spare, linear);
+            code.zero_extend_16(spare, spare);
         }
-        code.lea(TEMP_2, Mem::at(TEMP_2, 0).indexed(RCX, 1));
+        Mem::at(TEMP_2, 0).indexed(spare, 1)
     }
 
     /// Leaves unless RCX, whose top byte must be clear, passes.

@@ -41,20 +41,20 @@ impl Builder<'_> {
         self.code().mov(TEMP_1, source);
     }
 
-    /// The host's operand for the place of the next push. `TEMP_1` survives.
-    fn above_stack(&mut self, decoded: &Decoded) -> Mem {
-        self.look_up(decoded, Mem::at(GUEST_RSP, -8), Use::new(Access::Write, 8))
+    /// The host's operand for the place of the next push.
+    fn above_stack(&mut self, decoded: &Decoded, spare: Reg) -> Mem {
+        self.look_up(decoded, Mem::at(GUEST_RSP, -8), Use::new(Access::Write, 8), spare)
     }
 
     fn push_register(&mut self, decoded: &Decoded, value: Reg) {
-        let host = self.above_stack(decoded);
+        let host = self.above_stack(decoded, if value == TEMP_1 { RCX } else { TEMP_1 });
         self.code().store(host, value);
         self.code().lea(GUEST_RSP, Mem::at(GUEST_RSP, -8));
     }
 
     /// Pops into `to` from the stack whose top is in `pointer`.
     fn pop_from(&mut self, decoded: &Decoded, pointer: Reg, to: Reg) {
-        let host = self.look_up(decoded, Mem::at(pointer, 0), Use::new(Access::Read, 8));
+        let host = self.look_up(decoded, Mem::at(pointer, 0), Use::new(Access::Read, 8), RCX);
         self.code().mov(to, host);
         self.code().lea(GUEST_RSP, Mem::at(pointer, 8));
     }
@@ -124,10 +124,14 @@ impl Builder<'_> {
 
     pub fn call(&mut self, decoded: &Decoded) -> Option<bool> {
         let direct = decoded.operands[0].place == Place::Immediate;
-        if !direct {
+        let host = if direct {
+            self.above_stack(decoded, TEMP_1)
+        } else {
             self.load_source(decoded);
-        }
-        let (host, after) = (self.above_stack(decoded), self.next_offset(decoded));
+            let host = self.above_stack(decoded, RCX);
+            self.without_spare(host)
+        };
+        let after = self.next_offset(decoded);
         self.load_page_address(RCX, after);
         self.code().store(host, RCX);
         let target = self.target(decoded);
@@ -140,7 +144,7 @@ impl Builder<'_> {
     }
 
     pub fn ret(&mut self, decoded: &Decoded) -> Option<bool> {
-        let host = self.look_up(decoded, Mem::at(GUEST_RSP, 0), Use::new(Access::Read, 8));
+        let host = self.look_up(decoded, Mem::at(GUEST_RSP, 0), Use::new(Access::Read, 8), RCX);
         self.code().mov(TEMP_1, host);
         if decoded.immediate != 0 {
             // The log does not say how much it releases, so one that may fault could not be undone.
@@ -210,7 +214,8 @@ impl Builder<'_> {
         code.constant(TEMP_2, bits_in_word);
         code.sarx(Width::W64, RCX, RCX, TEMP_2);
         code.lea(TEMP_1, start.indexed(RCX, size));
-        let word = self.look_up(decoded, Mem::at(TEMP_1, 0), usage);
+        let word = self.look_up(decoded, Mem::at(TEMP_1, 0), usage, RCX);
+        let word = self.without_spare(word);
         // Only the position within that word may reach the host's instruction.
         let code = self.code();
         code.constant(RCX, 64 - bits_in_word);

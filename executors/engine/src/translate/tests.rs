@@ -29,7 +29,7 @@ fn audit(code: &[u8], guest: &Instruction) -> usize {
     let mut factory = InstructionInfoFactory::new();
     // Whether R15 holds a base from the TLB, or that and 16 bits, until it is overwritten.
     let (mut holds_base, mut holds_address, mut accesses) = (false, false, 0);
-    let mut previous = Instruction::default();
+    let (mut previous, mut has_16_bits) = (Instruction::default(), None);
     for host in Decoder::new(64, code, DecoderOptions::NONE) {
         let context = || format!("`{host}`, made from `{guest}`");
         let info = factory.info(&host);
@@ -55,19 +55,23 @@ fn audit(code: &[u8], guest: &Instruction) -> usize {
                 (Register::RSP, Register::None)
             );
         }
-        let has_16_bits_in_rcx =
-            previous.code() == Code::Movzx_r32_rm16 && previous.op0_register() == Register::ECX;
         previous = host;
+        let is_base_and_16_bits = holds_base
+            && (host.memory_base(), Some(host.memory_index())) == (Register::R15, has_16_bits)
+            && (host.memory_index_scale(), host.memory_displacement64()) == (1, 0);
         for memory in info.used_memory().iter().filter(|memory| !is_in_tables(memory)) {
             // No register that the guest controls has a part, so a mispredicted test reaches no further.
-            let through_tlb = (memory.base(), memory.index()) == (Register::R15, Register::None)
-                && memory.displacement() < 256;
+            let through_tlb = match (memory.base(), memory.index()) {
+                (Register::R15, Register::None) => holds_address && memory.displacement() < 256,
+                (base, _) => base == Register::R15 && is_base_and_16_bits,
+            };
             let is_flat = matches!(memory.segment(), Register::DS | Register::SS);
-            assert!(holds_address && through_tlb && is_flat, "{}", context());
+            assert!(through_tlb && is_flat, "{}", context());
             accesses += 1;
         }
         let reads = [OpAccess::Read, OpAccess::CondRead];
         for written in info.used_registers().iter().filter(|used| !reads.contains(&used.access())) {
+            has_16_bits.take_if(|it| *it == written.register().full_register());
             match written.register().full_register() {
                 Register::RSP => {
                     use Mnemonic::{Call, Pop, Push, Pushfq, Ret};
@@ -81,16 +85,15 @@ fn audit(code: &[u8], guest: &Instruction) -> usize {
                     let windows = slot!(windows).displacement as u64;
                     let from_window =
                         (windows..windows + 16 * 8).contains(&host.memory_displacement64());
-                    let adds_rcx = host.mnemonic() == Mnemonic::Lea
-                        && (host.memory_base(), host.memory_index())
-                            == (Register::R15, Register::RCX)
-                        && (host.memory_index_scale(), host.memory_displacement64()) == (1, 0);
-                    holds_address =
-                        from_tlb && from_window || holds_base && adds_rcx && has_16_bits_in_rcx;
+                    holds_address = from_tlb && from_window
+                        || host.mnemonic() == Mnemonic::Lea && is_base_and_16_bits;
                     holds_base = from_tlb && from_r15;
                 }
                 register => assert!(!register.is_segment_register(), "{}", context()),
             }
+        }
+        if host.code() == Code::Movzx_r32_rm16 && host.op1_register() != Register::None {
+            has_16_bits = Some(host.op0_register().full_register());
         }
     }
     accesses
