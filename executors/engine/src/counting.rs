@@ -94,16 +94,15 @@ impl Tally {
 }
 
 impl Core<'_> {
-    /// Starts a slice, and returns how many instructions can run with no overflow before the last.
-    ///
-    /// No instruction causes an event twice, so the nearest overflow of any event is a bound.
-    pub(crate) fn begin_counting(&mut self) -> u64 {
+    /// Starts a slice. Returns how many instructions can run with no overflow before the last, and
+    /// how many of them may be branches. No instruction causes an event twice.
+    pub(crate) fn begin_counting(&mut self) -> (u64, u64) {
         self.tally.ring = self.state.ring();
         self.tally.recording = self.pmu.is_recording() || self.tap.is_open();
         self.tally.counts_branches = !self.pmu.counts_only_cycles();
         let room = self.pmu.headroom(self.tally.ring);
         let branches = room.branches.min(room.taken_branches).min(room.conditional_branches);
-        room.instructions.min(branches).min(self.begin_timing(&room)).max(1)
+        (room.instructions.min(self.begin_timing(&room)).max(1), branches.max(1))
     }
 
     /// Decides what the slice's cycles are, and returns the `room` for those that are instructions.

@@ -192,7 +192,9 @@ impl Core<'_> {
         let longest = if shadowed && self.interrupt_waiting { 1 } else { budget };
         self.shadow_at = None;
         self.slow_steps = 0;
-        self.slice_end = start.saturating_add(self.begin_counting().min(longest));
+        let (instructions, branches) = self.begin_counting();
+        let instructions = instructions.min(longest);
+        self.slice_end = start.saturating_add(instructions.min(branches));
 
         let outcome = if self.stops.is_armed() {
             self.run_to_stop(&mut code.blocks)
@@ -201,7 +203,7 @@ impl Core<'_> {
         } else {
             // With no breakpoint to suppress, RF would only be cleared one instruction later.
             self.state.rflags &= !rflags::RF;
-            let outcome = code.run(self);
+            let outcome = code.run(self, start.saturating_add(instructions));
             self.trap_on_watchpoints(outcome)
         };
         self.state.interrupt_shadow = self.shadow_at == Some(self.tally.instructions);

@@ -83,8 +83,8 @@ impl CodeCache {
         self.blocks.pages.recheck(ram, tlb, instructions);
     }
 
-    /// Runs a slice.
-    pub fn run(&mut self, core: &mut Core) -> Outcome {
+    /// Runs a slice. To finish a block, it may go on until `latest` instructions have retired.
+    pub fn run(&mut self, core: &mut Core, latest: u64) -> Outcome {
         let poll_at = core.timer_at.min(core.tally.instructions + POLL_INTERVAL);
         let translatable = core.state.is_64_bit() && matches!(core.state.cpl(), 0 | 3);
         let hot = match core.translation {
@@ -112,7 +112,13 @@ impl CodeCache {
             self.misses += u32::from(hot.is_some());
             let is_hot = hot.is_some_and(|hot| self.heat.reaches(key, hot));
             if !is_hot || !self.translate(core, key) {
-                core.interpret(self.blocks.instructions(block))?;
+                // Only its last instruction can branch, and to stop in it would begin a new block.
+                let instructions = self.blocks.instructions(block);
+                if core.slice_end != 0 {
+                    let end = core.tally.instructions + instructions.len() as u64;
+                    core.slice_end = core.slice_end.max(end.min(latest));
+                }
+                core.interpret(instructions)?;
             }
         }
         Ok(())
