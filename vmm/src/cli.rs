@@ -113,10 +113,13 @@ fn adapt_to_record(argument: Arg) -> Arg {
         "command" => (argument.last(false).trailing_var_arg(true).required(true))
             .value_name("PROGRAM")
             .help("The program to record, with its arguments"),
-        "vpmu" => argument.default_value("lbr").hide(true),
+        "vpmu" => (argument.default_value("lbr").hide(true)).default_value_if(
+            "exact",
+            "true",
+            "lbr,mode=exact",
+        ),
         // Each CPU counts for itself, so a program that moved between them would not repeat.
         "cpus" => argument.default_value_if("exact", "true", "1").hide(true),
-        "accel" => argument.default_value_if("exact", "true", "soft").hide(true),
         _ => argument.hide(true),
     }
 }

@@ -41,7 +41,7 @@ pub struct RecordOptions {
     #[arg(short, long, value_name = "FILE", default_value = "perf.data")]
     output: PathBuf,
 
-    /// Sample taken branches in the engine: slower, truer, and the same from run to run
+    /// Count every taken branch, and sample on those: slower, truer, and the same from run to run
     #[arg(long)]
     pub exact: bool,
 
