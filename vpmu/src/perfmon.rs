@@ -54,6 +54,9 @@ pub struct Usage {
     pub reference_cycles: bool,
     /// Anything that a clock cannot measure.
     pub other_events: bool,
+    pub taken_branches: bool,
+    /// Branches, or conditional ones, whether taken or not.
+    pub other_branches: bool,
     pub edges: bool,
     /// One of them counts in one ring alone.
     pub filters_rings: bool,
@@ -232,6 +235,10 @@ impl Perfmon {
             cycles: any(|program| program.follows(Event::Cycles)),
             reference_cycles: any(|program| program.follows(Event::ReferenceCycles)),
             other_events: any(|program| !program.counts_time()),
+            taken_branches: any(|program| program.follows(Event::TakenBranches)),
+            other_branches: any(|program| {
+                program.follows(Event::Branches) || program.follows(Event::ConditionalBranches)
+            }),
             edges: any(Program::detects_edges),
             filters_rings: any(|it| it.counts_in(Ring::User) != it.counts_in(Ring::Kernel)),
         };

@@ -287,6 +287,12 @@ impl Vpmu {
         (self.perfmon.usage.cycles, self.perfmon.usage.reference_cycles)
     }
 
+    /// Whether a running counter needs the taken branches, and whether one needs those not taken.
+    #[inline]
+    pub fn counts_branches(&self) -> (bool, bool) {
+        (self.perfmon.usage.taken_branches, self.perfmon.usage.other_branches)
+    }
+
     /// Whether a running counter has EDGE set, which has a meaning only if a cycle is an instruction.
     #[inline]
     pub fn detects_edges(&self) -> bool {

@@ -38,7 +38,8 @@ pub struct UserTask<'a, 'b> {
 pub struct Recording<'a> {
     /// It stops before any of these many have retired.
     pub room: Events,
-    /// What has retired. Cycles are left to the caller, who also tells the PMU.
+    /// What has retired. Branches that no counter needs may be left out. Cycles are left to the
+    /// caller, who also tells the PMU.
     pub retired: Events,
     /// Gets the branches.
     pub pmu: &'a mut Vpmu,

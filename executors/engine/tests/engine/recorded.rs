@@ -13,10 +13,16 @@ use crate::support::program::Program;
 use crate::support::state::{CODE, DATA, Outcome, UserState};
 use crate::support::{assemble, seeds};
 
-/// Instructions, branches, taken ones and conditional ones, in ring 3.
-const EVENTS: [u64; 4] = [0x41_00C0, 0x41_00C4, 0x41_20C4, 0x41_11C4];
-const ALL_USER_BRANCHES: u64 = 0x3F_0005;
-const USER_CALL_STACK: u64 = 0x38_000D;
+/// Instructions, taken branches, all branches and conditional ones, in ring 3.
+const EVENTS: [u64; 4] = [0x41_00C0, 0x41_20C4, 0x41_00C4, 0x41_11C4];
+
+/// A value of IA32_LBR_CTL, and how many of the events are counted.
+type Watching = (u64, usize);
+const ALL_USER_BRANCHES: Watching = (0x3F_0005, 4);
+const USER_CALL_STACK: Watching = (0x38_000D, 4);
+const TAKEN_BRANCHES: Watching = (0, 2);
+/// A stub keeps no log for this, unless it has had to before.
+const INSTRUCTIONS: Watching = (0, 1);
 
 struct Pair {
     interpreted: Guest,
@@ -55,7 +61,7 @@ impl Pair {
     fn check(
         &mut self,
         start: &UserState,
-        lbr_ctl: u64,
+        (lbr_ctl, events): Watching,
         limit: Option<u64>,
         room: Events,
         undefined: impl Fn(u64) -> u64,
@@ -64,7 +70,7 @@ impl Pair {
             guest.start_program(start);
             guest.cpu.pmu = Vpmu::new(guest.cpu.pmu.model());
             guest.cpu.pmu.write_msr(msr::IA32_LBR_CTL, lbr_ctl).unwrap();
-            for (select, event) in (msr::IA32_PERFEVTSEL0..).zip(EVENTS) {
+            for (select, event) in (msr::IA32_PERFEVTSEL0..).zip(EVENTS).take(events) {
                 guest.cpu.pmu.write_msr(select, event).unwrap();
             }
         }
@@ -135,6 +141,15 @@ fn ending(guest: &mut Guest) -> (Outcome, Vec<u64>, LbrStack) {
 /// They have faults in mid-trace, accesses across pages, and code that they and a sibling rewrite.
 #[test]
 fn random_programs_match_the_interpreter() {
+    check_random_programs([ALL_USER_BRANCHES, USER_CALL_STACK, TAKEN_BRANCHES]);
+}
+
+#[test]
+fn random_programs_are_counted_with_no_log() {
+    check_random_programs([INSTRUCTIONS; 3]);
+}
+
+fn check_random_programs(ways: [Watching; 3]) {
     let Some(mut pair) = Pair::new() else { return };
     let codes = [Family::Integer, Family::Integer, Family::Avx].map(Family::codes).concat();
     for seed in seeds(400) {
@@ -142,10 +157,10 @@ fn random_programs_match_the_interpreter() {
         let length = rng.usize(2..60);
         let mut program = Program::random(&mut rng, &codes, length);
         pair.both().iter().for_each(|guest| guest.write(CODE_FRAME, program.bytes()));
-        for lbr_ctl in [ALL_USER_BRANCHES, USER_CALL_STACK, ALL_USER_BRANCHES] {
+        for way in ways {
             let (start, undefined) =
                 (UserState::random(&mut rng), |rip| program.undefined_flags_at(rip));
-            if let Some(report) = pair.check(&start, lbr_ctl, None, Events::UNLIMITED, undefined) {
+            if let Some(report) = pair.check(&start, way, None, Events::UNLIMITED, undefined) {
                 panic!("seed {seed} differs from the interpreter:\n{program}{report}");
             }
             if let Some((address, value)) = program.change_a_constant(&mut rng) {
@@ -219,12 +234,64 @@ fn a_signal_at_any_point_and_a_full_log_lose_nothing() {
         taken_branches: 7001,
         ..Events::UNLIMITED
     };
-    for (lbr_ctl, limit, room) in
-        [(ALL_USER_BRANCHES, Some(30_000), Events::UNLIMITED), (USER_CALL_STACK, None, small)]
-    {
-        assert_eq!(pair.check(&start, lbr_ctl, limit, room, |_| 0x8D5), None);
+    for way in [INSTRUCTIONS, ALL_USER_BRANCHES] {
+        pair.exits = Exits::default();
+        assert_eq!(pair.check(&start, way, Some(30_000), Events::UNLIMITED, |_| 0x8D5), None);
         assert_ne!(pair.recorded.cpu.state.rip, CODE);
-        start.gpr[gpr::RBX] /= 10;
+        assert!(pair.exits.timer > 100, "{:?}", pair.exits);
+        assert!(way != INSTRUCTIONS || pair.exits.full_log == 0, "{:?}", pair.exits);
     }
-    assert!(pair.exits.timer > 100 && pair.exits.full_log > 100, "{:?}", pair.exits);
+    start.gpr[gpr::RBX] /= 10;
+    assert_eq!(pair.check(&start, USER_CALL_STACK, None, small, |_| 0x8D5), None);
+    assert!(pair.exits.full_log > 100, "{:?}", pair.exits);
+}
+
+/// Each return finds a host address that is missing, is another call's, or is torn by calls on a stack
+/// that lies a few bytes off, 64 KiB away.
+#[test]
+fn returns_go_where_the_guests_stack_says() {
+    let code = assemble!(
+        "2:",
+        "call 3f",
+        "inc r8",
+        "inc r9",
+        "lea rdx, [rip + 4f]",
+        "push rdx",
+        "ret",
+        "4:",
+        "call 5f",
+        "add r10, rbx",
+        "dec rbx",
+        "jnz 2b",
+        "ud2",
+        // This skips an instruction on every other return.
+        "3:",
+        "mov eax, ebx",
+        "and eax, 1",
+        "lea eax, [rax + 2 * rax]",
+        "add [rsp], rax",
+        "ret",
+        "5:",
+        "mov rbp, rsp",
+        "mov eax, ebx",
+        "and eax, 15",
+        "lea rsp, [rsp + rax + 0x10000]",
+        "call 6f",
+        "mov rsp, rbp",
+        "6:",
+        "ret",
+    );
+    let Some(mut pair) = Pair::new() else { return };
+    for guest in pair.both() {
+        guest.write(CODE_FRAME, code);
+        guest.map(DATA, DATA_FRAMES[0] | pte::USER | pte::XD);
+        guest.map(DATA + 0x1_0000, DATA_FRAMES[1] | pte::USER | pte::XD);
+    }
+    let mut start = UserState::random(&mut Rng::with_seed(2));
+    (start.gpr[gpr::RSP], start.gpr[gpr::RBX]) = (DATA + 0x100, 2000);
+    for way in [INSTRUCTIONS, USER_CALL_STACK] {
+        assert_eq!(pair.check(&start, way, None, Events::UNLIMITED, |_| 0x8D5), None);
+        assert_eq!(pair.recorded.cpu.state.gpr[gpr::RBX], 0);
+    }
+    assert!(pair.exits.other > 100, "no torn address has faulted: {:?}", pair.exits);
 }

@@ -8,17 +8,23 @@ use rustc_hash::FxHashMap;
 use vpmu::BranchKind;
 use zerocopy::IntoBytes;
 
-use super::log::{Entry, Exit, Padding};
-use super::trace::{self, Builder, CHECK_SIZE, HLT, LINK_SIZE, Place, Point, Successor};
+use super::log::{Entry, Exit, Logging};
+use super::point::{Link, Place, Point};
+use super::trace::{Builder, HLT};
+use super::transfer::{
+    BEFORE_CHECK, CHECK_SIZE, JUMP, JUMP_SIZE, LANDING_SIZE, SHARED_RETURN, UNLINKED, bucket,
+};
 use crate::mapping::{Mapper, read_page};
 use crate::memory::{EXECUTE, Space, TABLE_PAGES, TABLE_SHIFT};
-use crate::stub::layout::{CODE, HUGE_PAGE, LOG, Region, SPILLS, TARGETS};
+use crate::stub::layout::{CODE, HUGE_PAGE, LOG, RETURNS, Region, SPILLS, TARGETS};
 use crate::stub::{Call, Slot};
 
 /// A miss costs as much as translating about this many traces, so that many are made ahead.
 const AHEAD: usize = 32;
+/// So many more may follow, if each can then fall into the next.
+const MOST_IN_LINE: usize = 32;
 /// More than the code and the exits that one miss adds.
-const LARGEST_CODE: u32 = 1 << 18;
+const LARGEST_CODE: u32 = 1 << 19;
 const MOST_EXITS: usize = 1 << 10;
 /// The most pages of guest code that are copied.
 const MOST_PAGES: usize = 1 << 14;
@@ -32,10 +38,31 @@ const NO_TARGET: u32 = CODE.start as u32;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Arrival {
     FromOutside,
-    /// By the link at this offset, which is not made yet.
-    Linked(u32),
+    /// By a link that is not made yet.
+    Linked(Link),
     /// By an indirect branch, which could not find it.
     Indirect,
+}
+
+impl Arrival {
+    fn head(self) -> Head {
+        match self {
+            Self::Indirect => Head::Check,
+            Self::Linked(Link { is_call: true, .. }) => Head::Landing,
+            _ => Head::None,
+        }
+    }
+}
+
+/// What comes before a trace's body, as its size.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+enum Head {
+    None = 0,
+    /// For direct calls.
+    Landing = LANDING_SIZE as u8,
+    /// For indirect branches.
+    Check = (BEFORE_CHECK + CHECK_SIZE) as u8,
 }
 
 struct Page {
@@ -49,11 +76,11 @@ struct Page {
 #[derive(Clone, Copy)]
 struct Trace {
     rip: u64,
-    /// Where its body begins. A check may come before that.
+    /// Where its body begins.
     start: u32,
     first_exit: u32,
-    has_check: bool,
-    /// Otherwise the body is only a link to the real trace, or a trap where that will be.
+    head: Head,
+    /// Otherwise the body is only a link to the real trace.
     is_live: bool,
 }
 
@@ -74,7 +101,8 @@ pub struct Translations {
     traces: Vec<Trace>,
     /// Each exit's trace, its distance from the start of that, and its kind.
     exits: Vec<(u32, u16, Option<BranchKind>)>,
-    targets: FxHashMap<u64, Target>,
+    /// By the guest's address, and whether it is for calls.
+    targets: FxHashMap<(u64, bool), Target>,
     /// Lists of links: a site, and the one before it.
     waiting: Vec<(u32, Option<u32>)>,
     end: u32,
@@ -82,32 +110,41 @@ pub struct Translations {
 
 impl Translations {
     /// Starts afresh in `slot`.
-    pub fn new(region: Region, slot: &Slot, padding: Padding) -> Self {
+    pub fn new(region: Region, slot: &Slot, logging: Logging) -> Self {
         slot.erase(SPILLS.start..CODE.end);
-        slot.write(NO_TARGET.into(), &[HLT]);
+        let mut builder = Builder::new(logging);
+        builder.begin(NO_TARGET, 0);
+        builder.code.push(HLT);
+        builder.finish_return(0);
+        slot.write(NO_TARGET.into(), &builder.code);
         Self {
             region,
             entries: Vec::new(),
             older: Vec::new(),
-            builder: Builder::new(padding),
+            end: builder.position(),
+            builder,
             pages: BTreeMap::new(),
             traces: Vec::new(),
             exits: vec![(0, 0, None)],
             targets: FxHashMap::default(),
             waiting: Vec::new(),
-            end: NO_TARGET + 1,
         }
     }
 
     /// What the stub whose slot has this `number` must map to run them.
     pub fn mappings(region: Region, number: usize) -> [Call; 4] {
         use libc::{PROT_EXEC, PROT_READ, PROT_WRITE};
-        [(SPILLS, PROT_WRITE), (LOG, PROT_WRITE), (TARGETS, 0), (CODE, PROT_EXEC)]
-            .map(|(part, more)| Call::map_own(region, number, part, PROT_READ | more))
+        [
+            (SPILLS.start..RETURNS.end, PROT_WRITE),
+            (LOG, PROT_WRITE),
+            (TARGETS, 0),
+            (CODE, PROT_EXEC),
+        ]
+        .map(|(part, more)| Call::map_own(region, number, part, PROT_READ | more))
     }
 
-    pub fn padding(&self) -> Padding {
-        self.builder.padding
+    pub fn logging(&self) -> Logging {
+        self.builder.logging
     }
 
     /// The guest's code from `rip` on, as it was translated.
@@ -133,24 +170,26 @@ impl Translations {
             || self.exits.len() + MOST_EXITS > Entry::MOST_EXITS
             || self.pages.len() >= MOST_PAGES;
         if is_full || self.pages.is_empty() && !self.traces.is_empty() {
-            (*self, arrival) = (Self::new(self.region, slot, self.padding()), Arrival::FromOutside);
+            (*self, arrival) = (Self::new(self.region, slot, self.logging()), Arrival::FromOutside);
         }
-        let start = match self.translated(rip) {
-            Some(start) if arrival == Arrival::Indirect => {
-                self.add_alias(slot, rip, start);
+        let head = arrival.head();
+        let start = match self.translated(rip, false) {
+            Some(start) => {
+                if head == Head::Check || self.translated(rip, head == Head::Landing).is_none() {
+                    self.add_alias(slot, rip, head, start);
+                }
                 start
             }
-            Some(start) => start,
-            None => self.translate_from(slot, mapper, rip, arrival == Arrival::Indirect)?,
+            None => self.translate_from(slot, mapper, rip, head)?,
         };
-        if let Arrival::Linked(site) = arrival {
-            slot.write(site.into(), &trace::link(site, start));
+        if let Arrival::Linked(Link { site, is_call }) = arrival {
+            make_link(slot, site, self.translated(rip, is_call)?);
         }
         Some(start)
     }
 
-    fn translated(&self, rip: u64) -> Option<u32> {
-        match self.targets.get(&rip)? {
+    fn translated(&self, rip: u64, is_call: bool) -> Option<u32> {
+        match self.targets.get(&(rip, is_call))? {
             Target::Translated(start) => Some(*start),
             Target::Awaited(_) => None,
         }
@@ -162,30 +201,25 @@ impl Translations {
         slot: &Slot,
         mapper: &mut Mapper,
         rip: u64,
-        is_checked: bool,
+        head: Head,
     ) -> Option<u32> {
         let page = rip & !PAGE_MASK;
         self.copy_page(mapper, page)?;
-        let mut queue = BinaryHeap::new();
-        let start = match self.add_trace(slot, rip, is_checked, &mut queue) {
-            Some(start) => start,
-            None => {
-                let tail =
-                    self.copy_page(mapper, page + PAGE_SIZE)?[..LONGEST_INSTRUCTION].to_vec();
-                let bytes = &mut self.pages.get_mut(&page)?.bytes;
-                bytes.splice(PAGE_SIZE as usize.., tail);
-                self.add_trace(slot, rip, is_checked, &mut queue)?
-            }
-        };
-        let mut left = AHEAD;
-        while left > 0
-            && let Some(Reverse((target, is_direct))) = queue.pop()
+        let (mut queue, first) = (BinaryHeap::new(), self.traces.len());
+        let last = first + AHEAD + MOST_IN_LINE;
+        if self.add_line(slot, rip, head, last, &mut queue).is_none() {
+            let tail = self.copy_page(mapper, page + PAGE_SIZE)?[..LONGEST_INSTRUCTION].to_vec();
+            self.pages.get_mut(&page)?.bytes.splice(PAGE_SIZE as usize.., tail);
+            self.add_line(slot, rip, head, last, &mut queue)?;
+        }
+        while self.traces.len() < first + AHEAD
+            && let Some(Reverse(target)) = queue.pop()
         {
-            if self.translated(target).is_none() {
-                left -= usize::from(self.add_trace(slot, target, !is_direct, &mut queue).is_some());
+            if self.translated(target, false).is_none() {
+                self.add_line(slot, target, Head::None, last, &mut queue);
             }
         }
-        Some(start)
+        Some(self.traces[first].start)
     }
 
     fn copy_page(&mut self, mapper: &mut Mapper, page: u64) -> Option<&[u8]> {
@@ -198,24 +232,38 @@ impl Translations {
         Some(&self.pages[&page].bytes)
     }
 
-    /// Begins a piece of code, with a check for `rip` if it `is_checked`. Returns its record.
-    fn begin(&mut self, slot: &Slot, rip: u64, is_checked: bool) -> Trace {
+    /// Begins a piece of code for `rip`, and returns its record.
+    fn begin(&mut self, slot: &Slot, rip: u64, head: Head) -> Trace {
+        let region = self.region;
         self.builder.wanted = 0;
         self.builder.begin(self.end, self.exits.len());
-        if is_checked {
-            let mut head = 0u64;
-            slot.read(trace::bucket(rip), head.as_mut_bytes());
-            let next = if head == 0 { NO_TARGET } else { (head - self.region.at(0)) as u32 };
-            self.builder.check(rip, next);
-        }
+        self.add_head(rip, head, || {
+            let mut first = 0u64;
+            slot.read(bucket(rip), first.as_mut_bytes());
+            if first == 0 { NO_TARGET } else { (first - region.at(0)) as u32 }
+        });
         let (start, first_exit) = (self.builder.position(), self.exits.len() as u32);
-        Trace { rip, start, first_exit, has_check: is_checked, is_live: false }
+        Trace { rip, start, first_exit, head, is_live: false }
+    }
+
+    /// `next` gives the check that comes after this one in its chain.
+    fn add_head(&mut self, rip: u64, head: Head, next: impl FnOnce() -> u32) {
+        match head {
+            Head::None => {}
+            Head::Landing => self.builder.landing(rip),
+            Head::Check => self.builder.check(rip, next()),
+        }
     }
 
     fn finish(&mut self, slot: &Slot, trace: Trace) {
         slot.write(self.end.into(), &self.builder.code);
-        if trace.has_check {
-            slot.write(trace::bucket(trace.rip), self.region.at(self.end.into()).as_bytes());
+        match trace.head {
+            Head::None => {}
+            Head::Landing => self.publish(slot, (trace.rip, true), self.end),
+            Head::Check => {
+                let check = self.region.at((self.end + BEFORE_CHECK).into());
+                slot.write(bucket(trace.rip), check.as_bytes());
+            }
         }
         // A large program's code outruns the host's instruction TLB.
         let [old, new] = [self.end, self.builder.position()].map(|end| u64::from(end) - WORTH_HUGE);
@@ -226,54 +274,80 @@ impl Translations {
         self.traces.push(trace);
     }
 
-    /// Lets indirect branches find the trace at `start`.
-    fn add_alias(&mut self, slot: &Slot, rip: u64, start: u32) {
-        let alias = self.begin(slot, rip, true);
-        self.builder.code.extend(trace::link(alias.start, start));
+    /// Has the links that wait for `target`, and all later ones, lead to `offset`.
+    fn publish(&mut self, slot: &Slot, target: (u64, bool), offset: u32) {
+        if let Some(Target::Awaited(latest)) =
+            self.targets.insert(target, Target::Translated(offset))
+        {
+            let links = std::iter::successors(Some(latest), |&link| self.waiting[link as usize].1);
+            links.for_each(|link| make_link(slot, self.waiting[link as usize].0, offset));
+        }
+    }
+
+    /// Gives the trace at `start` another way in.
+    fn add_alias(&mut self, slot: &Slot, rip: u64, head: Head, start: u32) {
+        let alias = self.begin(slot, rip, head);
+        self.builder.jump_to(start);
         self.finish(slot, alias);
     }
 
-    fn add_trace(
+    /// Adds the trace at `rip`, and each that can be fallen into, up to the one numbered `last`.
+    fn add_line(
         &mut self,
         slot: &Slot,
-        rip: u64,
-        is_checked: bool,
-        queue: &mut BinaryHeap<Reverse<(u64, bool)>>,
-    ) -> Option<u32> {
-        let (trace, number) = (self.begin(slot, rip, is_checked), self.traces.len() as u32);
-        let page = self.pages.get_mut(&(rip & !PAGE_MASK))?;
-        self.builder.trace(rip, &page.bytes).then_some(())?;
-        page.traces.push(number);
-        let exits = self.builder.exits.iter();
-        self.exits.extend(exits.map(|exit| (number, (exit.from - rip) as u16, exit.kind)));
+        mut rip: u64,
+        mut head: Head,
+        last: usize,
+        queue: &mut BinaryHeap<Reverse<u64>>,
+    ) -> Option<()> {
+        loop {
+            let (trace, number) = (self.begin(slot, rip, head), self.traces.len());
+            let page = self.pages.get_mut(&(rip & !PAGE_MASK))?;
+            self.builder.trace(rip, &page.bytes).then_some(())?;
+            page.traces.push(number as u32);
+            let exits = self.builder.exits.iter();
+            self.exits.extend(exits.map(|it| (number as u32, (it.from - rip) as u16, it.kind)));
+            self.publish(slot, (rip, false), trace.start);
+            let next = if number < last { self.drop_last_jump(trace) } else { None };
+            self.link_successors(queue);
+            self.finish(slot, Trace { is_live: true, ..trace });
+            let Some(next) = next else { return Some(()) };
+            (rip, head) = (next, Head::None);
+        }
+    }
 
-        if let Some(Target::Awaited(latest)) =
-            self.targets.insert(rip, Target::Translated(trace.start))
-        {
-            let links = std::iter::successors(Some(latest), |&link| self.waiting[link as usize].1);
-            for (site, _) in links.map(|link| self.waiting[link as usize]) {
-                slot.write(site.into(), &trace::link(site, trace.start));
-            }
-        }
-        for &Successor { target, site, is_called } in &self.builder.successors {
-            let known = self.targets.get(&target).copied();
-            if let Some(Target::Translated(start)) = known {
-                if let Some(site) = site {
-                    let code = &mut self.builder.code[(site - self.end) as usize..];
-                    code[..LINK_SIZE].copy_from_slice(&trace::link(site, start));
+    /// Takes the jump off the end of the new `trace`, if its target is sure to be translated
+    /// in its place, and returns that.
+    fn drop_last_jump(&mut self, trace: Trace) -> Option<u64> {
+        let &(target, link) = self.builder.successors.last()?;
+        let is_fit = link.site == self.builder.position()
+            && link.site >= trace.start + 2 * JUMP_SIZE
+            && target.wrapping_sub(trace.rip & !PAGE_MASK)
+                <= PAGE_SIZE - LONGEST_INSTRUCTION as u64
+            && self.translated(target, false).is_none();
+        is_fit.then(|| {
+            self.builder.successors.pop();
+            self.builder.code.truncate((link.site - JUMP_SIZE - self.end) as usize);
+            target
+        })
+    }
+
+    /// Makes the new trace's links, or has them wait.
+    fn link_successors(&mut self, queue: &mut BinaryHeap<Reverse<u64>>) {
+        for &(target, Link { site, is_call }) in &self.builder.successors {
+            let before = match self.targets.get(&(target, is_call)) {
+                Some(&Target::Translated(offset)) => {
+                    let distance = &mut self.builder.code[(site - 4 - self.end) as usize..][..4];
+                    distance.copy_from_slice(offset.wrapping_sub(site).as_bytes());
+                    continue;
                 }
-                continue;
-            }
-            if let Some(site) = site {
-                let before =
-                    if let Some(Target::Awaited(link)) = known { Some(link) } else { None };
-                self.targets.insert(target, Target::Awaited(self.waiting.len() as u32));
-                self.waiting.push((site, before));
-            }
-            queue.extend((!is_called).then_some(Reverse((target, site.is_some()))));
+                Some(&Target::Awaited(link)) => Some(link),
+                None => None,
+            };
+            self.targets.insert((target, is_call), Target::Awaited(self.waiting.len() as u32));
+            self.waiting.push((site, before));
+            queue.extend((!is_call).then_some(Reverse(target)));
         }
-        self.finish(slot, Trace { is_live: true, ..trace });
-        Some(trace.start)
     }
 
     /// How to get the guest's state from the host's, at the host's `address`.
@@ -281,19 +355,55 @@ impl Translations {
         // An empty slot of the table leads to address zero.
         if address == 0 || address == self.region.at(NO_TARGET.into()) {
             return Some(Point::at(Place::TargetInRax, 0));
+        } else if address == u64::from(BEFORE_CHECK).wrapping_neg() {
+            return Some(Point::after_indirect_call());
         }
         let offset = u32::try_from(address.checked_sub(self.region.at(0))?).ok()?;
-        let after = self.traces.partition_point(|trace| begins_at(trace) <= offset);
-        let trace = self.traces.get(after.checked_sub(1)?)?;
-        if offset < trace.start {
-            return Some(Point::at(Place::TargetInRax, 0));
-        } else if !trace.is_live {
-            return (offset == trace.start).then(|| Point::at(Place::Link(offset), trace.rip));
+        if let Some(site) = offset.checked_sub(UNLINKED) {
+            return self.point_after_link(site);
         }
         self.builder.wanted = offset;
-        self.builder.begin(trace.start, trace.first_exit as usize);
-        self.builder.trace(trace.rip, &self.pages.get(&(trace.rip & !PAGE_MASK))?.bytes);
+        match self.trace_at(offset) {
+            None => {
+                self.builder.begin(SHARED_RETURN, 0);
+                self.builder.finish_return(0);
+            }
+            Some(trace) if offset < trace.start => {
+                self.builder.begin(begins_at(&trace), 0);
+                self.add_head(trace.rip, trace.head, || NO_TARGET);
+            }
+            Some(trace) if offset == trace.start && !trace.is_live => {
+                return Some(Point::at(Place::Instruction, trace.rip));
+            }
+            Some(trace) => self.rebuild(trace)?,
+        }
         self.builder.found
+    }
+
+    /// The point that the link which ends at `site` leads to, until it is made.
+    fn point_after_link(&mut self, site: u32) -> Option<Point> {
+        let trace = self.trace_at(site.checked_sub(1)?)?;
+        let (target, link) = if trace.is_live {
+            self.rebuild(trace)?;
+            *self.builder.successors.iter().find(|(_, link)| link.site == site)?
+        } else {
+            (site == trace.start + JUMP_SIZE)
+                .then_some((trace.rip, Link { site, is_call: false }))?
+        };
+        let point = Point::at(Place::Link(link), target);
+        Some(if link.is_call { point.landing() } else { point })
+    }
+
+    fn trace_at(&self, offset: u32) -> Option<Trace> {
+        let after = self.traces.partition_point(|trace| begins_at(trace) <= offset);
+        self.traces.get(after.checked_sub(1)?).copied()
+    }
+
+    /// Has the builder make the body of `trace` again, if it is live.
+    fn rebuild(&mut self, trace: Trace) -> Option<()> {
+        let page = self.pages.get(&(trace.rip & !PAGE_MASK)).filter(|_| trace.is_live)?;
+        self.builder.begin(trace.start, trace.first_exit as usize);
+        self.builder.trace(trace.rip, &page.bytes).then_some(())
     }
 
     pub(super) fn exit(&self, entry: Entry) -> Option<Exit> {
@@ -306,9 +416,8 @@ impl Translations {
     /// Drops the code of the pages whose frames `is_changed`.
     pub fn forget(&mut self, slot: &Slot, is_changed: impl Fn(u64) -> bool) {
         let changed = self.pages.iter().filter(|(_, page)| is_changed(page.frame));
-        for page in changed.map(|(&page, _)| page).collect::<Vec<_>>() {
-            self.drop_page(slot, page);
-        }
+        let changed: Vec<_> = changed.map(|(&page, _)| page).collect();
+        self.drop_pages(slot, &changed);
     }
 
     /// Drops the code that `space` no longer has, among the tables of `flushed` or everywhere.
@@ -333,7 +442,15 @@ impl Translations {
                 tables.into_iter().flat_map(pages).for_each(&mut check);
             }
         }
-        stale.into_iter().for_each(|page| self.drop_page(slot, page));
+        self.drop_pages(slot, &stale);
+    }
+
+    fn drop_pages(&mut self, slot: &Slot, pages: &[u64]) {
+        pages.iter().for_each(|&page| self.drop_page(slot, page));
+        // Only returns lead into the middle of a trace.
+        if !pages.is_empty() {
+            slot.write(RETURNS.start - 16, &[0; (RETURNS.end - RETURNS.start) as usize + 16]);
+        }
     }
 
     fn drop_page(&mut self, slot: &Slot, linear: u64) {
@@ -346,15 +463,20 @@ impl Translations {
             before.bytes.truncate(PAGE_SIZE as usize);
         }
         for number in traces.into_iter().map(|number| number as usize) {
-            let end = self.traces.get(number + 1).map_or(self.end, begins_at);
             let trace = &mut self.traces[number];
             trace.is_live = false;
-            self.targets.remove(&trace.rip);
-            slot.write(trace.start.into(), &vec![HLT; (end - trace.start) as usize]);
+            self.targets.remove(&(trace.rip, false));
+            self.targets.remove(&(trace.rip, true));
+            slot.write(trace.start.into(), &[JUMP]);
+            slot.write(u64::from(trace.start) + 1, UNLINKED.as_bytes());
         }
     }
 }
 
+fn make_link(slot: &Slot, site: u32, target: u32) {
+    slot.write(u64::from(site) - 4, target.wrapping_sub(site).as_bytes());
+}
+
 fn begins_at(trace: &Trace) -> u32 {
-    trace.start - u32::from(trace.has_check) * CHECK_SIZE
+    trace.start - trace.head as u32
 }

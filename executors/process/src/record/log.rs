@@ -1,5 +1,6 @@
 //! The log that translated code writes, and what it says of counts and branches.
 
+use executor::Recording;
 use vpmu::{Branch, BranchKind, Events, Ring, Vpmu};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -9,26 +10,38 @@ use crate::stub::layout::LOG;
 const FEWEST_SLOTS: u64 = 128;
 const SLOTS: u64 = (LOG.end - LOG.start) / 4;
 
-/// How closely the slots of the log bound the instructions that can run before it is full.
+/// No stretch is long enough to retire this many instructions.
+pub const MOST_UNLOGGED: u64 = 1 << 40;
+
+/// What translated code keeps, from the quickest to the fullest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Padding {
-    /// Each entry takes one slot. That is quickest, and nearly counts the taken branches.
-    None,
-    /// A long one takes several.
-    ByInstructions,
+pub enum Logging {
+    /// No log. Its pointer only counts instructions.
+    Off,
+    /// Each entry takes one slot, so the log's length nearly counts the taken branches.
+    Plain,
+    /// A long entry takes several, so that the length also bounds the instructions.
+    Padded,
 }
 
-impl Padding {
+impl Logging {
+    /// The least that serves `recording`.
+    pub fn suiting(Recording { room, pmu, .. }: &Recording) -> Self {
+        let needs_branches = pmu.is_recording() || pmu.counts_branches() != (false, false);
+        let is_needed = needs_branches || room.instructions < 2 * MOST_UNLOGGED;
+        if is_needed { Self::filling(room) } else { Self::Off }
+    }
+
     /// What is needed for the log to fill near the end of `room`.
-    pub fn suiting(room: &Events) -> Self {
+    pub fn filling(room: &Events) -> Self {
         let is_ample = room.instructions / u64::from(Entry::MOST_INSTRUCTIONS) > SLOTS / 4;
-        if is_ample { Self::None } else { Self::ByInstructions }
+        if is_ample { Self::Plain } else { Self::Padded }
     }
 
     fn slot_instructions(self) -> u8 {
         match self {
-            Self::None => Entry::MOST_INSTRUCTIONS,
-            Self::ByInstructions => 16,
+            Self::Off | Self::Plain => Entry::MOST_INSTRUCTIONS,
+            Self::Padded => 16,
         }
     }
 }
@@ -36,7 +49,7 @@ impl Padding {
 /// One way out of a trace, and all that the trace has retired by then, as a constant.
 ///
 /// From the bottom it has the instructions, the branches not taken, whether it is a taken branch,
-/// whether a conditional one, and the exit's number. Its further slots hold zero.
+/// whether a conditional one, and the exit's number. Its further slots come first, and hold zero.
 #[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(transparent)]
 pub struct Entry(pub u32);
@@ -66,8 +79,8 @@ impl Entry {
         self.0 as usize >> 11
     }
 
-    pub fn slots(self, padding: Padding) -> u8 {
-        self.instructions().div_ceil(padding.slot_instructions())
+    pub fn slots(self, logging: Logging) -> u8 {
+        self.instructions().div_ceil(logging.slot_instructions())
     }
 }
 
@@ -82,7 +95,7 @@ pub struct Exit {
 }
 
 /// How many slots can fill with no counter overflowing, if that is enough to leave the engine for.
-pub fn room(room: &Events, retired: &Events, padding: Padding) -> Option<usize> {
+pub fn room(room: &Events, retired: &Events, logging: Logging) -> Option<usize> {
     let left = |room: u64, retired: u64| room.saturating_sub(retired).saturating_sub(1);
     let branches = left(room.branches, retired.branches)
         .min(left(room.conditional_branches, retired.conditional_branches));
@@ -90,30 +103,30 @@ pub fn room(room: &Events, retired: &Events, padding: Padding) -> Option<usize> 
         left(room.taken_branches, retired.taken_branches),
         // A trace can run between the last entry and the store that finds the log full.
         (branches / u64::from(Entry::MOST_NOT_TAKEN + 1)).saturating_sub(1),
-        (left(room.instructions, retired.instructions) / u64::from(padding.slot_instructions()))
+        (left(room.instructions, retired.instructions) / u64::from(logging.slot_instructions()))
             .saturating_sub(2 * Entry::MOST_SLOTS),
         SLOTS,
     ];
     limits.into_iter().min().filter(|&slots| slots >= FEWEST_SLOTS).map(|slots| slots as usize)
 }
 
-/// Adds up `entries`, of which there are at most a logful.
-pub fn count(entries: &[Entry], events: &mut Events) {
-    // Each field is the difference of two of these sums, which saves shifting every entry.
-    let (mut six, mut nine, mut ten, mut eleven) = (0u32, 0u32, 0u32, 0u32);
-    for &Entry(bits) in entries {
-        six = six.wrapping_add(bits & 0x3F);
-        nine = nine.wrapping_add(bits & 0x1FF);
-        ten = ten.wrapping_add(bits & 0x3FF);
-        eleven = eleven.wrapping_add(bits & 0x7FF);
+/// Adds up `entries`, of which there are at most a logful, for the events that have a counter.
+pub fn count(entries: &[Entry], Recording { retired, pmu, .. }: &mut Recording) {
+    let sum = |masks: [u32; 2]| {
+        let add = |[one, other]: [u32; 2], &Entry(bits): &Entry| {
+            [one.wrapping_add(bits & masks[0]), other.wrapping_add(bits & masks[1])]
+        };
+        let [one, other] = entries.iter().fold([0; 2], add);
+        [one >> masks[0].trailing_zeros(), other >> masks[1].trailing_zeros()].map(u64::from)
+    };
+    let [instructions, taken] = sum([Entry::MOST_INSTRUCTIONS.into(), 1 << 9]);
+    retired.instructions += instructions;
+    retired.taken_branches += taken;
+    if pmu.counts_branches().1 {
+        let [not_taken, conditional] = sum([u32::from(Entry::MOST_NOT_TAKEN) << 6, 1 << 10]);
+        retired.branches += not_taken + taken;
+        retired.conditional_branches += not_taken + conditional;
     }
-    let [six, nine, ten, eleven] = [six, nine, ten, eleven].map(u64::from);
-    let (instructions, not_taken) = (six, (nine - six) >> 6);
-    let (taken, conditional) = ((ten - nine) >> 9, (eleven - ten) >> 10);
-    events.instructions += instructions;
-    events.branches += not_taken + taken;
-    events.taken_branches += taken;
-    events.conditional_branches += not_taken + conditional;
 }
 
 /// Records those of `entries` that can still matter. The last of them led to `last_target`.

@@ -2,17 +2,21 @@
 //!
 //! The host's MMU does the look-ups, so most instructions are copied byte for byte. Only branches
 //! get glue: each that is taken appends a constant to a log, which gives the counts and the records
-//! alike. The page after the log's end is not mapped, and so is the budget's only check.
+//! alike. The page after the log's end is not mapped, and so is the budget's only check. Where only
+//! instructions are counted, and far from an overflow, a register has their sum and there is no log.
 //!
-//! The guest can write the log and the spilled registers, and can falsify only its own records.
+//! The guest can write the log, the spilled registers and the host's return addresses,
+//! and can falsify only its own records.
 
 mod cache;
 mod log;
+mod point;
 mod trace;
+mod transfer;
 
 use std::ops::Range;
 
-use executor::bits::gpr::{R11, RAX, RSP};
+use executor::bits::gpr::{R11, RAX, RCX, RSP};
 use executor::bits::seg::GS;
 use executor::paging::is_canonical;
 use executor::{CpuState, Recording};
@@ -20,9 +24,13 @@ use vpmu::BranchKind;
 use zerocopy::IntoBytes;
 
 pub use self::cache::{Arrival, Translations};
-use self::log::Entry;
-pub use self::log::{Padding, room};
-use self::trace::{LOG_POINTER, Place};
+use self::log::{Entry, MOST_UNLOGGED};
+pub use self::log::{Logging, room};
+use self::point::Place;
+use self::trace::LOG_POINTER;
+#[cfg(any(test, feature = "fuzzing"))]
+pub use self::transfer::UNLINKED;
+use self::transfer::{LAST_ENTRY, released_by};
 use crate::stub::Slot;
 use crate::stub::layout::{LOG, SPILLS};
 
@@ -51,6 +59,8 @@ impl Lent {
 pub enum Stop {
     Instruction,
     SystemCall,
+    /// Some glue whose faults are not the guest's. The engine can say what the instruction does.
+    Glue,
     /// Reach code that it has no way to yet.
     Arrive(Arrival),
 }
@@ -62,7 +72,7 @@ impl Translations {
         let lent = Lent { rip, r11, gs_base, log_start: LOG.end - 4 * slots as u64 };
         slot.write(SPILLS.start + 8 * R11 as u64, r11.as_bytes());
         (state.rip, state.gpr[R11]) =
-            (self.region.at(entry.into()), self.region.at(lent.log_start));
+            (self.region.at(entry.into()), self.region.at(lent.log_start - 4));
         state.segments[GS].base = self.region.at(0);
         lent
     }
@@ -80,12 +90,30 @@ impl Translations {
         let mut spills = [0u64; LOG_POINTER + 1];
         slot.read(SPILLS.start, spills.as_mut_bytes());
         let pointer = if point.has_guests_r11 { spills[LOG_POINTER] } else { state.gpr[R11] };
-        let length = pointer.wrapping_sub(self.region.at(lent.log_start));
-        (length <= LOG.end - lent.log_start).then_some(())?;
-        let log = lent.log_start..lent.log_start + (length & !3);
-        self.read_log(slot, log, recording);
+        // It begins one slot before the log.
+        let progress = pointer.wrapping_sub(self.region.at(lent.log_start - 4));
+        // A branch to an address that is not canonical faults, and does not retire.
+        let is_wild = point.place == Place::TargetInRax && !is_canonical(state.gpr[RAX]);
+        let is_taken_back = is_wild || matches!(point.place, Place::Pop | Place::Return);
+        if self.logging() == Logging::Off {
+            let mut last = Entry::NONE;
+            if is_taken_back {
+                slot.read(LAST_ENTRY, last.as_mut_bytes());
+            }
+            let instructions = progress.checked_sub((point.counted + last.instructions()).into());
+            recording.retired.instructions += instructions.filter(|&it| it < MOST_UNLOGGED)?;
+            self.entries.clear();
+            self.entries.push(last);
+        } else {
+            let length = progress.wrapping_sub(if point.trace.is_some() { 4 } else { 0 });
+            (length <= LOG.end - lent.log_start).then_some(())?;
+            self.read_log(slot, lent.log_start..lent.log_start + (length & !3), recording);
+        }
 
         state.rip = if point.place == Place::TargetInRax { state.gpr[RAX] } else { point.rip };
+        if point.has_rsp_in_rcx {
+            state.gpr[RSP] = state.gpr[RCX];
+        }
         let spilled = point.spilled | u16::from(!point.has_guests_r11) << R11;
         (0..16).filter(|n| spilled >> n & 1 != 0).for_each(|n| state.gpr[n] = spills[n]);
         state.gpr[RSP] = state.gpr[RSP].wrapping_sub_signed(point.rsp_offset.into());
@@ -94,28 +122,30 @@ impl Translations {
 
         let mut unlogged = (point.instructions, point.not_taken);
         let mut stop = match point.place {
-            Place::Instruction => Stop::Instruction,
+            Place::Instruction | Place::Pop => Stop::Instruction,
+            Place::Return => Stop::Glue,
             Place::SystemCall => Stop::SystemCall,
-            Place::Link(site) => Stop::Arrive(Arrival::Linked(site)),
+            Place::Link(link) => Stop::Arrive(Arrival::Linked(link)),
             Place::TargetInRax => Stop::Arrive(Arrival::Indirect),
         };
         let mut last_target = point.trace.unwrap_or(state.rip);
-        if point.place == Place::TargetInRax && !is_canonical(state.rip) {
-            // Such a branch faults, and does not retire.
-            let entry = std::iter::from_fn(|| self.entries.pop()).find(|&it| it != Entry::NONE)?;
+        if is_taken_back {
+            let entry = self.entries.pop()?;
             let exit = self.exit(entry)?;
-            let moved = match exit.kind? {
-                BranchKind::Return => 8 + i64::from(trace::released_by(self.code_at(exit.from)?)),
-                BranchKind::IndirectCall => -8,
-                _ => 0,
-            };
-            state.gpr[RSP] = state.gpr[RSP].wrapping_sub_signed(moved);
-            (state.rip, last_target, stop) = (exit.from, exit.trace, Stop::Instruction);
+            if is_wild {
+                let moved = match exit.kind? {
+                    BranchKind::Return => 8 + i64::from(released_by(self.code_at(exit.from)?)),
+                    BranchKind::IndirectCall => -8,
+                    _ => 0,
+                };
+                (state.gpr[RSP], stop) = (state.gpr[RSP].wrapping_sub_signed(moved), Stop::Glue);
+            }
+            (state.rip, last_target) = (exit.from, exit.trace);
             unlogged = (entry.instructions().saturating_sub(1), entry.not_taken());
         }
         let unlogged = Entry::new(0, unlogged.0, unlogged.1, None);
-        log::count(&self.entries, &mut recording.retired);
-        log::count(&[unlogged], &mut recording.retired);
+        log::count(&self.entries, recording);
+        log::count(&[unlogged], recording);
         log::record(&self.entries, last_target, |entry| self.exit(entry), recording.pmu);
         Some(stop)
     }
@@ -136,7 +166,7 @@ impl Translations {
         }
         for start in (log.start..tail).step_by(CHUNK as usize) {
             read(&mut self.older, start..tail.min(start + CHUNK));
-            log::count(&self.older, &mut recording.retired);
+            log::count(&self.older, recording);
         }
     }
 

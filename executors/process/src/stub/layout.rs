@@ -20,7 +20,9 @@ pub const SIGNAL_STACK: Range<u64> = 0x2_0000..0x2_8000;
 /// The monotonic time at which guest code was last resumed.
 pub const RESUMED_AT: u64 = SIGNAL_STACK.start;
 /// Where translated code keeps the guest's registers while it uses them.
-pub const SPILLS: Range<u64> = 0x3_0000..0x3_1000;
+pub const SPILLS: Range<u64> = 0x3_F000..0x4_0000;
+/// The host's return addresses of its calls. They reach into the end of the page before.
+pub const RETURNS: Range<u64> = 0x4_0000..0x5_0000;
 /// Its log. The page after it is not mapped.
 pub const LOG: Range<u64> = 0x10_0000..0x20_0000;
 /// Where its indirect branches go, by a hash of their targets.

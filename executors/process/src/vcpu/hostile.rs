@@ -12,7 +12,7 @@ use zerocopy::IntoBytes;
 
 use crate::HostProcess;
 use crate::memory::Space;
-use crate::record::{Arrival, Padding, Stop};
+use crate::record::{Arrival, Logging, Stop, UNLINKED};
 use crate::stub::layout::{CODE as TRANSLATED, LOG, Region, SIGNAL_STACK, SPILLS};
 use crate::stub::{KICK, Slot};
 use crate::tests::guest::{AS_CODE, AS_DATA, CODE, DATA, Guest};
@@ -32,7 +32,8 @@ fn word(rng: &mut Rng, region: Region) -> u64 {
         0 => rng.u64(..32),
         1 => region.at(TRANSLATED.start + rng.u64(..0x1000)),
         2 => region.at(LOG.end + 0x100 - rng.u64(..0x1000)),
-        3 => region.at(rng.u64(..TRANSLATED.end)),
+        3 if rng.bool() => region.at(rng.u64(..TRANSLATED.end)),
+        3 => region.at(TRANSLATED.start + u64::from(UNLINKED) + rng.u64(..0x400)),
         4 => CODE + rng.u64(..3 * PAGE_SIZE),
         5 => DATA + rng.u64(..2 * PAGE_SIZE),
         6 => rng.u64(..32).wrapping_neg(),
@@ -77,6 +78,8 @@ pub fn fuzz(host: HostProcess, input: &[u8]) -> usize {
     pmu.write_msr(msr::IA32_LBR_CTL, rng.choice([0x7F_0005, 0x38_000D]).unwrap()).unwrap();
     let (region, mut arrival, mut believed) = (vcpu.zygote.region, Arrival::FromOutside, 0);
 
+    let logging =
+        rng.choice([Logging::Off, Logging::Plain, Logging::Plain, Logging::Padded]).unwrap();
     for _ in 0..64 {
         let state = &mut start.clone();
         state.rip = CODE + rng.u64(..2 * PAGE_SIZE);
@@ -85,7 +88,7 @@ pub fn fuzz(host: HostProcess, input: &[u8]) -> usize {
             (rng.u64(16..80), std::mem::replace(&mut arrival, Arrival::FromOutside));
         let lent = rng
             .bool()
-            .then(|| vcpu.lend(index, state, wanted, (slots as usize, Padding::None)))
+            .then(|| vcpu.lend(index, state, wanted, (slots as usize, logging)))
             .flatten();
         let tenant = vcpu.tenants[index].as_mut().expect("it is prepared");
         let (slot, frames) = (&tenant.stub.slot, &mut vcpu.zygote.frames);

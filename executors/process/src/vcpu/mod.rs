@@ -24,7 +24,7 @@ use vpmu::Events;
 use self::tenants::Tenant;
 use crate::mapping::{Disguises, Frames, Miss};
 use crate::memory::{EXECUTE, Ram, Space};
-use crate::record::Padding;
+use crate::record::Logging;
 use crate::stub::{self, MOST_STUBS, Return, USER_CODE, USER_DATA, Zygote};
 use crate::traps::{self, Trap};
 use crate::{HostProcess, record};
@@ -270,7 +270,7 @@ impl UserExecutor for ProcessVcpu {
 
     fn can_record(&self, room: &Events) -> bool {
         is_x86_feature_detected!("bmi2")
-            && record::room(room, &Events::default(), Padding::suiting(room)).is_some()
+            && record::room(room, &Events::default(), Logging::filling(room)).is_some()
     }
 
     fn run(

@@ -7,7 +7,7 @@ use executor::{CpuState, Exits, NativePlatform, Recording, UserExit, host_tsc};
 use super::{ProcessVcpu, Times};
 use crate::mapping::Mapper;
 use crate::memory::Space;
-use crate::record::{self, Arrival, Lent, Padding, Stop, Translations};
+use crate::record::{self, Arrival, Lent, Logging, Stop, Translations};
 use crate::traps::Trap;
 
 /// The most bytes of translated code that a vCPU's stubs hold together.
@@ -23,10 +23,10 @@ impl ProcessVcpu {
         recording: &mut Recording,
     ) -> Result<UserExit> {
         let mut arrival = Arrival::FromOutside;
-        let padding = self.pad(index, Padding::suiting(&recording.room));
-        while let Some(slots) = record::room(&recording.room, &recording.retired, padding) {
+        let logging = self.log_at_least(index, Logging::suiting(recording));
+        while let Some(slots) = record::room(&recording.room, &recording.retired, logging) {
             let start = host_tsc();
-            let Some(lent) = self.lend(index, state, arrival, (slots, padding)) else {
+            let Some(lent) = self.lend(index, state, arrival, (slots, logging)) else {
                 return Ok(UserExit::Trapped);
             };
             times.invested += host_tsc().saturating_sub(start);
@@ -47,8 +47,8 @@ impl ProcessVcpu {
             };
             arrival = Arrival::FromOutside;
             match (trap, stop) {
-                // It asks by a HLT, or by a jump to zero.
-                (Trap::Other | Trap::Miss { linear: 0, .. }, Stop::Arrive(wanted)) => {
+                // It asks by a HLT, or by a branch to where nothing is mapped.
+                (Trap::Other | Trap::Miss { .. }, Stop::Arrive(wanted)) => {
                     arrival = wanted;
                     exits.translation += 1;
                     let ran = times.guest + times.preempted - before;
@@ -61,10 +61,7 @@ impl ProcessVcpu {
                     exits.system_call += 1;
                     return Ok(UserExit::Trapped);
                 }
-                // The branch to an address that is not canonical has been taken back.
-                (Trap::Miss { right: crate::memory::EXECUTE, .. }, _) => {
-                    return Ok(UserExit::Trapped);
-                }
+                (Trap::Miss { .. }, Stop::Glue) => return Ok(UserExit::Trapped),
                 _ => {
                     if let Some(exit) = self.serve(index, trap, state, exits) {
                         return Ok(exit);
@@ -75,10 +72,10 @@ impl ProcessVcpu {
         Ok(UserExit::Interrupted)
     }
 
-    /// Drops translations with less than the `needed` padding, and returns what the stub's will have.
-    fn pad(&mut self, index: usize, needed: Padding) -> Padding {
+    /// Drops translations that log less than is `needed`, and returns what the stub's will log.
+    fn log_at_least(&mut self, index: usize, needed: Logging) -> Logging {
         let Some(tenant) = &mut self.tenants[index] else { return needed };
-        let present = tenant.translations.as_ref().map_or(needed, |it| it.padding());
+        let present = tenant.translations.as_ref().map_or(needed, |it| it.logging());
         if present < needed {
             tenant.drop_translations();
         }
@@ -91,14 +88,14 @@ impl ProcessVcpu {
         index: usize,
         state: &mut CpuState,
         arrival: Arrival,
-        (slots, padding): (usize, Padding),
+        (slots, logging): (usize, Logging),
     ) -> Option<Lent> {
         self.bound_code(index);
         let (region, tenant) = (self.zygote.region, self.tenants[index].as_mut()?);
         let (slot, shadow) = (&tenant.stub.slot, &mut tenant.shadow);
         let translations = tenant.translations.get_or_insert_with(|| {
             tenant.own_calls.extend(Translations::mappings(region, index + 1));
-            Box::new(Translations::new(region, slot, padding))
+            Box::new(Translations::new(region, slot, logging))
         });
         let space = Space { ram: &*self.ram, controls: Controls::of(state) };
         let mut mapper = Mapper { space, region, frames: &mut self.frames, shadow, stub: index };
