@@ -85,6 +85,21 @@ fn sensitive_instructions_never_run_on_any_kind_of_host() {
 }
 
 #[test]
+fn a_hot_page_that_cannot_be_mapped_is_translated() {
+    // It loads a constant, and then has XGETBV where it is never reached.
+    const CODE_AND_DATA: &[u8] = &[0xB8, 7, 0, 0, 0, 0x0F, 0x05, 0x0F, 0x01, 0xD0];
+    if !is_x86_feature_detected!("bmi2") {
+        return skip::because("this host has no BMI2");
+    }
+    let mut guest = Guest::new(host!().with_only(false, false));
+    assert_eq!(guest.execute(CODE_AND_DATA), UserExit::UnfitPage);
+    let exit = (0..10_000).map(|_| guest.run_from(CODE)).find(|&exit| exit != UserExit::UnfitPage);
+    assert_eq!(exit, Some(UserExit::Trapped));
+    assert_eq!((guest.state.rip, guest.state.gpr[RAX]), (CODE + 5, 7));
+    assert_eq!((guest.run_from(CODE + 7), guest.state.rip), (UserExit::Trapped, CODE + 7));
+}
+
+#[test]
 fn a_patched_page_cannot_be_read() {
     const READ_THE_NEXT_BYTE: &[u8] = &[0x8A, 0x05, 0, 0, 0, 0];
     let mut guest = Guest::new(host!().with_only(false, true));

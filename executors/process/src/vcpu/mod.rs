@@ -1,5 +1,6 @@
 //! One vCPU's stubs, as an executor of ring 3.
 
+mod fitness;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod hostile;
 mod recorded;
@@ -14,12 +15,12 @@ use executor::bits::{cr0, cr4, dr7, rflags};
 use executor::paging::{Controls, is_canonical};
 use executor::watch::CodeWatch;
 use executor::{
-    CpuState, Exception, Exits, Flushes, NativePlatform, Segment, UserExecutor, UserExit,
-    UserStretch, UserTask, add_delegated_time, host_tsc,
+    CpuState, Exception, Exits, Flushes, NativePlatform, Recording, Segment, UserExecutor,
+    UserExit, UserStretch, UserTask, add_delegated_time, host_tsc,
 };
 use vm_memory::GuestMemoryMmap;
 use vm_memory::bitmap::Bitmap;
-use vpmu::Events;
+use vpmu::{Events, Vpmu};
 
 use self::tenants::Tenant;
 use crate::mapping::{Disguises, Frames, Miss};
@@ -174,6 +175,31 @@ impl ProcessVcpu {
         })
     }
 
+    /// Runs guest code of which nothing is to be counted, in whichever way is quicker.
+    fn run_unwatched(
+        &mut self,
+        index: usize,
+        state: &mut CpuState,
+        platform: &mut dyn NativePlatform,
+        (times, exits): (&mut Times, &mut Exits),
+    ) -> Result<UserExit> {
+        let (room, retired) = (Events::UNLIMITED, Events::default());
+        let tenant = self.tenants[index].as_ref();
+        let exit = if tenant.is_some_and(|it| it.fitness.wants_translation())
+            && self.can_record(&room)
+        {
+            let mut unread = Recording { room, retired, pmu: &mut Vpmu::new(&Default::default()) };
+            self.run_recorded(index, state, platform, (times, exits), &mut unread)?
+        } else {
+            self.run_natively(index, state, platform, (times, exits))?
+        };
+        if let Some(tenant) = &mut self.tenants[index] {
+            let round_trip = platform.clock().host_ticks(self.host.round_trip);
+            tenant.fitness.ran(times.guest, exit == UserExit::UnfitPage, round_trip);
+        }
+        Ok(exit)
+    }
+
     /// Runs guest code as it is.
     fn run_natively(
         &mut self,
@@ -285,7 +311,7 @@ impl UserExecutor for ProcessVcpu {
         let exit = match (self.prepare(state, flushes, platform.clock()), recording) {
             (None, _) => UserExit::Refused,
             (Some(index), None) => {
-                self.run_natively(index, state, platform, (&mut times, exits))?
+                self.run_unwatched(index, state, platform, (&mut times, exits))?
             }
             (Some(index), Some(recording)) => {
                 self.run_recorded(index, state, platform, (&mut times, exits), recording)?

@@ -5,6 +5,7 @@ use executor::paging::{Controls, FRAME};
 use executor::{Clock, CpuState, Flushes};
 
 use super::ProcessVcpu;
+use super::fitness::Fitness;
 use crate::mapping::{Mapper, Miss, Revocations, Shadow};
 use crate::memory::{EXECUTE, Space, WRITE, frame_of};
 use crate::record::Translations;
@@ -23,6 +24,7 @@ pub struct Tenant {
     pub translations: Option<Box<Translations>>,
     /// The calls that it owes for those.
     pub own_calls: Vec<Call>,
+    pub fitness: Fitness,
     pub root: u64,
     /// The count of switches when it last ran.
     pub used_at: u64,
@@ -83,12 +85,14 @@ impl ProcessVcpu {
                     faulted: None,
                     translations: None,
                     own_calls: Vec::new(),
+                    fitness: Fitness::default(),
                 })
             }
         };
         if std::mem::replace(&mut tenant.root, root) != root {
             tenant.shadow.clear();
             tenant.drop_translations();
+            tenant.fitness = Fitness::default();
         }
         if !is_current || !flushes.is_empty() {
             let space = Space { ram: &*self.ram, controls: Controls::of(state) };
