@@ -33,6 +33,10 @@ const TRIALS: [Trial; 5] = [
     Trial { debt: 4096, stake: 512 },
     Trial { debt: 8192, stake: 512 },
 ];
+/// A build of small files starts many large programs that end before they gain. So each time that
+/// this many first trials fail with no success between, the wait for a first trial doubles, to a limit.
+const FAILURES_TO_DOUBLE: u32 = 3;
+const MOST_DOUBLINGS: u32 = 3;
 const ACCOUNTS: usize = 1024;
 
 /// Tells address spaces apart.
@@ -58,26 +62,33 @@ struct Account {
 /// All times are in ticks of the host's TSC.
 pub struct Payoff {
     round_trip: i64,
+    failures: u32,
     /// By a hash. Two that share a place only make a poor guess.
     accounts: Box<[Option<Account>]>,
 }
 
 impl Payoff {
     pub fn new(round_trip: u64) -> Self {
-        Self { round_trip: round_trip as i64, accounts: vec![None; ACCOUNTS].into() }
+        Self { round_trip: round_trip as i64, failures: 0, accounts: vec![None; ACCOUNTS].into() }
+    }
+
+    fn debt(&self, trial: usize) -> i64 {
+        let doublings = if trial == 0 { self.failures / FAILURES_TO_DOUBLE } else { 0 };
+        (TRIALS[trial].debt << doublings) * self.round_trip
     }
 
     fn account(&mut self, space: Space) -> &mut Account {
+        let balance = -self.debt(0);
         let place =
             &mut self.accounts[(space.0.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 54) as usize];
         place.take_if(|account| account.space != space);
-        place.get_or_insert(Account { space, balance: -TRIALS[0].debt * self.round_trip, trial: 0 })
+        place.get_or_insert(Account { space, balance, trial: 0 })
     }
 
     /// Has `space` wait in the engine for the trial with this index, or else the last.
     fn send_back(&mut self, space: Space, trial: usize) {
         let trial = trial.min(TRIALS.len() - 1);
-        let balance = -TRIALS[trial].debt * self.round_trip;
+        let balance = -self.debt(trial);
         *self.account(space) = Account { space, balance, trial };
     }
 
@@ -88,15 +99,14 @@ impl Payoff {
 
     /// Its user code has run for `ticks` in the engine. If `has_trapped`, it then entered the kernel.
     pub fn ran_in_engine(&mut self, space: Space, ticks: u64, has_trapped: bool) {
-        let round_trip = self.round_trip;
-        let account = self.account(space);
+        let (round_trip, trial) = (self.round_trip, self.account(space).trial);
+        let (debt, account) = (self.debt(trial), self.account(space));
         if account.balance <= 0 {
             let saving = (ticks as i64).min(LONGEST_SLICE * round_trip) / SLOWDOWN * (SLOWDOWN - 1);
             let cost = i64::from(has_trapped) * EXIT_COST * round_trip;
-            let Trial { debt, stake } = TRIALS[account.trial];
             account.balance = match account.balance + saving - cost {
-                1.. => stake * round_trip,
-                balance => balance.max(-debt * round_trip),
+                1.. => TRIALS[trial].stake * round_trip,
+                balance => balance.max(-debt),
             };
         }
     }
@@ -112,8 +122,11 @@ impl Payoff {
         account.balance += work * (SLOWDOWN - 1) - cost;
         if account.balance >= MOST_SAVED * round_trip {
             (account.balance, account.trial) = (MOST_SAVED * round_trip, 0);
+            self.failures = 0;
         } else if account.balance <= 0 {
             let next = account.trial + 1;
+            self.failures =
+                (self.failures + u32::from(next == 1)).min(MOST_DOUBLINGS * FAILURES_TO_DOUBLE);
             self.send_back(space, next);
         }
     }
@@ -150,6 +163,23 @@ mod tests {
         assert_eq!(native_share(&mut payoff, 0x1000, 10_000, ROUND_TRIP / 10), 0.0);
         assert_eq!(native_share(&mut payoff, 0x2000, 3, 2 * ROUND_TRIP), 0.0);
         assert!(native_share(&mut payoff, 0x3000, 100_000, 2 * ROUND_TRIP) > 0.99);
+    }
+
+    #[test]
+    fn programs_that_end_before_they_gain_are_soon_not_tried() {
+        let mut payoff = Payoff::new(ROUND_TRIP);
+        let is_tried = |payoff: &mut Payoff, root: u64| {
+            let space = Space(root << 12);
+            (0..400).for_each(|_| payoff.ran_in_engine(space, 10 * ROUND_TRIP, false));
+            let is_tried = payoff.pays(space);
+            while payoff.pays(space) {
+                payoff.ran_natively(space, 0, 2 * ROUND_TRIP);
+            }
+            is_tried
+        };
+        assert_eq!((1..100).filter(|&root| is_tried(&mut payoff, root)).count(), 6);
+        assert!(native_share(&mut payoff, 0, 100_000, 10 * ROUND_TRIP) > 0.99);
+        assert!(is_tried(&mut payoff, 100));
     }
 
     #[test]
