@@ -6,6 +6,7 @@ mod debugging;
 mod exceptions;
 mod fpu;
 mod oracle;
+mod overflow;
 mod paging;
 mod random_bytes;
 mod recorded;
