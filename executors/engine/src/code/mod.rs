@@ -20,8 +20,9 @@ pub(crate) const POLL_INTERVAL: u64 = 4096;
 /// How often a block is interpreted before it is translated.
 const HOT: u8 = 8;
 const HEAT_BITS: u32 = 19;
-/// Interpreting this many blocks takes longer than changing to another cache.
-const LACKING: u32 = 64;
+/// Interpreting this many blocks takes well longer than changing to another cache, which empties two
+/// TLBs. With far fewer, a vCPU trades again and again, and is slow to get code of its own.
+const LACKING: u32 = 2048;
 
 /// How often blocks have been interpreted. It outlives the decoded blocks, which a large program
 /// goes through too fast to get hot in. Two blocks that share a counter only get hot sooner.

@@ -40,7 +40,8 @@ fn a_vcpu_borrows_code_and_still_sees_every_change() {
 
     // The first keeps the old page in its TLB, as it may.
     second.map(DATA, DATA_FRAMES[1] | pte::USER);
-    let (sum, word, translated) = run(&mut second);
+    // It would take nine runs to translate the code itself.
+    let (sum, word, translated) = (0..6).map(|_| run(&mut second)).last().unwrap();
     assert!((sum, word) == (BLOCKS % 256, 11) && translated > 0.8, "{sum} {word} {translated}");
 
     // The mail for the borrowed code goes with it.
