@@ -34,8 +34,8 @@ const TRIALS: [Trial; 5] = [
     Trial { debt: 8192, stake: 512 },
 ];
 /// A build of small files starts many large programs that end before they gain. So each time that
-/// this many first trials fail with no success between, the wait for a first trial doubles, to a limit.
-const FAILURES_TO_DOUBLE: u32 = 3;
+/// this many are tried with no success between, the wait for any trial doubles, to a limit.
+const TRIES_TO_DOUBLE: u32 = 3;
 const MOST_DOUBLINGS: u32 = 3;
 const ACCOUNTS: usize = 1024;
 
@@ -62,19 +62,18 @@ struct Account {
 /// All times are in ticks of the host's TSC.
 pub struct Payoff {
     round_trip: i64,
-    failures: u32,
+    tries: u32,
     /// By a hash. Two that share a place only make a poor guess.
     accounts: Box<[Option<Account>]>,
 }
 
 impl Payoff {
     pub fn new(round_trip: u64) -> Self {
-        Self { round_trip: round_trip as i64, failures: 0, accounts: vec![None; ACCOUNTS].into() }
+        Self { round_trip: round_trip as i64, tries: 0, accounts: vec![None; ACCOUNTS].into() }
     }
 
     fn debt(&self, trial: usize) -> i64 {
-        let doublings = if trial == 0 { self.failures / FAILURES_TO_DOUBLE } else { 0 };
-        (TRIALS[trial].debt << doublings) * self.round_trip
+        (TRIALS[trial].debt << (self.tries / TRIES_TO_DOUBLE)) * self.round_trip
     }
 
     fn account(&mut self, space: Space) -> &mut Account {
@@ -108,6 +107,8 @@ impl Payoff {
                 1.. => TRIALS[trial].stake * round_trip,
                 balance => balance.max(-debt),
             };
+            let is_tried = account.balance > 0 && trial == 0;
+            self.tries = (self.tries + u32::from(is_tried)).min(MOST_DOUBLINGS * TRIES_TO_DOUBLE);
         }
     }
 
@@ -122,11 +123,9 @@ impl Payoff {
         account.balance += work * (SLOWDOWN - 1) - cost;
         if account.balance >= MOST_SAVED * round_trip {
             (account.balance, account.trial) = (MOST_SAVED * round_trip, 0);
-            self.failures = 0;
+            self.tries = 0;
         } else if account.balance <= 0 {
             let next = account.trial + 1;
-            self.failures =
-                (self.failures + u32::from(next == 1)).min(MOST_DOUBLINGS * FAILURES_TO_DOUBLE);
             self.send_back(space, next);
         }
     }
