@@ -112,21 +112,20 @@ pub fn room(room: &Events, retired: &Events, logging: Logging) -> Option<usize> 
 
 /// Adds up `entries`, of which there are at most a logful, for the events that have a counter.
 pub fn count(entries: &[Entry], Recording { retired, pmu, .. }: &mut Recording) {
-    let sum = |masks: [u32; 2]| {
-        let add = |[one, other]: [u32; 2], &Entry(bits): &Entry| {
-            [one.wrapping_add(bits & masks[0]), other.wrapping_add(bits & masks[1])]
-        };
-        let [one, other] = entries.iter().fold([0; 2], add);
-        [one >> masks[0].trailing_zeros(), other >> masks[1].trailing_zeros()].map(u64::from)
-    };
-    let [instructions, taken] = sum([Entry::MOST_INSTRUCTIONS.into(), 1 << 9]);
-    retired.instructions += instructions;
+    let taken = sum::<{ 1 << 9 }>(entries);
+    retired.instructions += sum::<{ Entry::MOST_INSTRUCTIONS as u32 }>(entries);
     retired.taken_branches += taken;
     if pmu.counts_branches().1 {
-        let [not_taken, conditional] = sum([u32::from(Entry::MOST_NOT_TAKEN) << 6, 1 << 10]);
+        let not_taken = sum::<{ (Entry::MOST_NOT_TAKEN as u32) << 6 }>(entries);
         retired.branches += not_taken + taken;
-        retired.conditional_branches += not_taken + conditional;
+        retired.conditional_branches += not_taken + sum::<{ 1 << 10 }>(entries);
     }
+}
+
+/// One field at a time, since the compiler makes vector code of only so plain a loop.
+fn sum<const FIELD: u32>(entries: &[Entry]) -> u64 {
+    let sum = entries.iter().fold(0u32, |sum, entry| sum.wrapping_add(entry.0 & FIELD));
+    (sum >> FIELD.trailing_zeros()).into()
 }
 
 /// Records those of `entries` that can still matter. The last of them led to `last_target`.
