@@ -105,7 +105,9 @@ pub fn run(bench: &mut Bench) -> Result<(), Missing> {
     bench.expect("ratio", ratio.median, ..=MAX_RATIO);
 
     println!("\nrelease: under perf record -b in the engine, side by side with {COMMIT}");
-    let ratios = jobs::chosen().into_iter().filter(|job| !job.is_large).map(|job| {
+    // On the one CPU that they share, two vCPUs would only measure how each waits for the other.
+    let chosen = jobs::chosen().into_iter().filter(|job| !job.is_large && job.cpus == 1);
+    let ratios = chosen.map(|job| {
         let scope = if job.by_cpu { "-a" } else { "" };
         let perf = format!("perf record -q -N -b -F {SAMPLE_HZ} {scope} -o /dev/shm/data --");
         let ratio = Spread::of((0..bench.rounds()).map(|_| {
