@@ -285,9 +285,7 @@ fn bolt_and_autofdo_accept_the_recording() {
 fn perfs_own_branch_stack_test_passes() {
     let (kernel, _) = (need!(Kernel::find(Series::V6_12)), need!(tool("perf")));
     let scratch = Scratch::new();
-    // The engine takes more samples, and the script would start 100,000 processes for them.
-    let soft = ["--accel", "soft", "--cmdline", "sysctl.kernel.perf_event_max_sample_rate=30"];
-    for options in [&[][..], &soft] {
+    for options in [&[][..], &["--accel", "soft"]] {
         let run = (Vm::linux(&kernel).args(["--vpmu", "lbr", "--memory", "1G"]).args(options))
             .dir(scratch.path())
             .limit(Duration::from_secs(3600))
