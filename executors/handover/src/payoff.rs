@@ -72,12 +72,13 @@ impl Payoff {
         Self { round_trip: round_trip as i64, tries: 0, accounts: vec![None; ACCOUNTS].into() }
     }
 
-    fn debt(&self, trial: usize) -> i64 {
-        (TRIALS[trial].debt << (self.tries / TRIES_TO_DOUBLE)) * self.round_trip
+    /// The ticks that each round trip of a trial's debt now stands for.
+    fn debt_unit(&self) -> i64 {
+        self.round_trip << (self.tries / TRIES_TO_DOUBLE)
     }
 
     fn account(&mut self, space: Space) -> &mut Account {
-        let balance = -self.debt(0);
+        let balance = -TRIALS[0].debt * self.debt_unit();
         let place =
             &mut self.accounts[(space.0.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 54) as usize];
         place.take_if(|account| account.space != space);
@@ -87,7 +88,7 @@ impl Payoff {
     /// Has `space` wait in the engine for the trial with this index, or else the last.
     fn send_back(&mut self, space: Space, trial: usize) {
         let trial = trial.min(TRIALS.len() - 1);
-        let balance = -self.debt(trial);
+        let balance = -TRIALS[trial].debt * self.debt_unit();
         *self.account(space) = Account { space, balance, trial };
     }
 
@@ -98,16 +99,17 @@ impl Payoff {
 
     /// Its user code has run for `ticks` in the engine. If `has_trapped`, it then entered the kernel.
     pub fn ran_in_engine(&mut self, space: Space, ticks: u64, has_trapped: bool) {
-        let (round_trip, trial) = (self.round_trip, self.account(space).trial);
-        let (debt, account) = (self.debt(trial), self.account(space));
+        let (round_trip, debt_unit) = (self.round_trip, self.debt_unit());
+        let account = self.account(space);
         if account.balance <= 0 {
             let saving = (ticks as i64).min(LONGEST_SLICE * round_trip) / SLOWDOWN * (SLOWDOWN - 1);
             let cost = i64::from(has_trapped) * EXIT_COST * round_trip;
+            let Trial { debt, stake } = TRIALS[account.trial];
             account.balance = match account.balance + saving - cost {
-                1.. => TRIALS[trial].stake * round_trip,
-                balance => balance.max(-debt),
+                1.. => stake * round_trip,
+                balance => balance.max(-debt * debt_unit),
             };
-            let is_tried = account.balance > 0 && trial == 0;
+            let is_tried = account.balance > 0 && account.trial == 0;
             self.tries = (self.tries + u32::from(is_tried)).min(MOST_DOUBLINGS * TRIES_TO_DOUBLE);
         }
     }
