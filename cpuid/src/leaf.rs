@@ -18,9 +18,11 @@ pub const HYPERVISOR_FEATURES: u32 = 0x4000_0001;
 pub const EXTENDED: u32 = 0x8000_0000;
 pub const EXTENDED_SIGNATURE: u32 = 0x8000_0001;
 pub const BRAND: u32 = 0x8000_0002;
+pub const L1_CACHES: u32 = 0x8000_0005;
 pub const L2_CACHE: u32 = 0x8000_0006;
 pub const INVARIANT_TSC: u32 = 0x8000_0007;
 pub const ADDRESS_SIZES: u32 = 0x8000_0008;
+pub const EXTENDED_FEATURES_2: u32 = 0x8000_0021;
 
 /// The subleaves of leaf 0xD that describe a state component.
 pub const COMPONENTS: std::ops::Range<u32> = 2..63;
@@ -31,6 +33,8 @@ pub const LBR_COMPONENT: u32 = 15;
 
 /// 1:ECX, IA32_PERF_CAPABILITIES exists.
 pub const PDCM: u32 = 1 << 15;
+/// 1:ECX, the APIC timer has that mode.
+pub const TSC_DEADLINE: u32 = 1 << 24;
 /// 1:ECX, a mirror of CR4.OSXSAVE.
 pub const OSXSAVE: u32 = 1 << 27;
 /// 1:ECX.

@@ -23,6 +23,7 @@ mod component;
 mod dump;
 mod fault;
 mod features;
+mod identity;
 mod leaf;
 mod model;
 mod overrides;
@@ -35,6 +36,7 @@ mod table;
 pub use dump::{Dump, DumpError, Format, Group};
 pub use fault::Fault;
 pub use features::{Feature, Features};
+pub use identity::Identity;
 pub use model::{
     CRYSTAL_HZ, CpuModel, LINEAR_ADDRESS_BITS, MAX_VCPUS, ModelError, PHYSICAL_ADDRESS_BITS,
 };

@@ -4,8 +4,8 @@ use std::ops::RangeInclusive;
 
 use crate::features::Flag;
 use crate::{
-    CpuidTable, Feature, Features, Finding, Microarchitecture, Override, PmuModel, Processor,
-    Registers, Severity, SpeculationControls, leaf,
+    CpuidTable, Feature, Features, Finding, Identity, Microarchitecture, Override, PmuModel,
+    Processor, Registers, Severity, SpeculationControls, identity, leaf,
 };
 
 /// The core crystal clock of leaf 0x15. A guest takes it for the rate of the APIC timer.
@@ -24,6 +24,12 @@ const GENERIC_SIGNATURE: u32 = 0x000F_0601;
 const SAPPHIRE_RAPIDS_SIGNATURE: u32 = 0x0008_06F8;
 const BRAND: &str = "Perfvisor Virtual CPU";
 const CACHE_LINE: u32 = 64;
+const L1_KIB: u32 = 32;
+const L1_WAYS: u32 = 8;
+const L2_KIB: u32 = 1024;
+const L3_KIB: u32 = 16 * 1024;
+/// As leaf 0x80000006 encodes that.
+const SIXTEEN_WAYS: u32 = 8;
 
 /// Why a model yields no table.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -48,6 +54,7 @@ pub struct CpuModel {
     tsc_khz: u32,
     features: Features,
     speculation_controls: SpeculationControls,
+    identity: Option<Identity>,
     overrides: Vec<Override>,
     allow_inconsistent: bool,
 }
@@ -62,6 +69,7 @@ impl CpuModel {
             tsc_khz,
             features,
             speculation_controls: SpeculationControls::default(),
+            identity: None,
             overrides: Vec::new(),
             allow_inconsistent: false,
         }
@@ -71,6 +79,13 @@ impl CpuModel {
     #[must_use]
     pub fn with_speculation_controls(self, speculation_controls: SpeculationControls) -> Self {
         Self { speculation_controls, ..self }
+    }
+
+    /// Shows a real processor's vendor and model, unless there is a PMU. Linux picks its driver for
+    /// that by them, so a PMU needs our own.
+    #[must_use]
+    pub fn with_identity(self, identity: Option<Identity>) -> Self {
+        Self { identity: identity.filter(|_| !self.pmu.has_counters()), ..self }
     }
 
     /// Sets registers by hand, after everything else. This changes what CPUID says, and not what the
@@ -122,6 +137,14 @@ impl CpuModel {
             table.edit(flag.leaf, flag.subleaf)[flag.register] |= flag.mask;
         }
         self.speculation_controls.show(&mut table);
+        if let Some(identity) = self.identity {
+            identity.show(&mut table);
+        }
+        if table.is_amd() {
+            self.amd_caches_and_cores(&mut table);
+            // Linux then ignores leaf 0x15, and would time the APIC timer, wrongly on a busy host.
+            table.edit(leaf::FEATURES, 0).ecx |= leaf::TSC_DEADLINE;
+        }
         let mut intended = Vec::new();
         if let Some(fault) = self.pmu.fault() {
             fault.bend(&mut table);
@@ -137,7 +160,7 @@ impl CpuModel {
     }
 
     fn vendor(&self, table: &mut CpuidTable) {
-        let [ebx, edx, ecx] = words("GenuineIntel");
+        let [ebx, edx, ecx] = words(identity::INTEL);
         // Leaves out of range return the highest one, which must be empty: tools that probe for other
         // vendors' ranges would take the large EAX of leaf 0x1C for a count of leaves.
         let eax = if self.pmu.has_lbr() { leaf::ARCH_LBR + 1 } else { leaf::FREQUENCY };
@@ -175,16 +198,14 @@ impl CpuModel {
         const DATA: u32 = 1;
         const INSTRUCTION: u32 = 2;
         const UNIFIED: u32 = 3;
-        const L2_KIB: u32 = 1024;
-        const SIXTEEN_WAYS: u32 = 8;
 
         table.edit(leaf::CACHE_DESCRIPTORS, 0).eax = USE_LEAF_4;
         let cores = self.apic_ids().min(64);
         let caches = [
-            (DATA, 1, 32, 8, 1),
-            (INSTRUCTION, 1, 32, 8, 1),
+            (DATA, 1, L1_KIB, L1_WAYS, 1),
+            (INSTRUCTION, 1, L1_KIB, L1_WAYS, 1),
             (UNIFIED, 2, L2_KIB, 16, 1),
-            (UNIFIED, 3, 16 * 1024, 16, self.apic_ids()),
+            (UNIFIED, 3, L3_KIB, 16, self.apic_ids()),
         ];
         for (subleaf, (kind, level, kib, ways, sharers)) in (0..).zip(caches) {
             *table.edit(leaf::CACHES, subleaf) = Registers {
@@ -200,6 +221,17 @@ impl CpuModel {
         }
         *table.edit(leaf::CACHES, caches.len() as u32) = Registers::default();
         table.edit(leaf::L2_CACHE, 0).ecx = L2_KIB << 16 | SIXTEEN_WAYS << 12 | CACHE_LINE;
+    }
+
+    /// What leaves 4 and 0xB say, where software looks for it on AMD's processors.
+    fn amd_caches_and_cores(&self, table: &mut CpuidTable) {
+        const LINES: u32 = 1 << 8 | CACHE_LINE;
+        let l1 = L1_KIB << 24 | L1_WAYS << 16 | LINES;
+        *table.edit(leaf::L1_CACHES, 0) = Registers { eax: 0, ebx: 0, ecx: l1, edx: l1 };
+        let outer = table.edit(leaf::L2_CACHE, 0);
+        outer.ecx |= LINES;
+        outer.edx = (L3_KIB / 512) << 18 | SIXTEEN_WAYS << 12 | LINES;
+        table.edit(leaf::ADDRESS_SIZES, 0).ecx = self.apic_ids().ilog2() << 12 | (self.vcpus - 1);
     }
 
     fn extended_features(&self, table: &mut CpuidTable) {
@@ -357,7 +389,7 @@ fn tsc_ratio(tsc_khz: u32) -> (u32, u32) {
 }
 
 /// Packs text into registers, padded with zeros.
-fn words<const N: usize>(text: &str) -> [u32; N] {
+pub(crate) fn words<const N: usize>(text: &str) -> [u32; N] {
     let mut bytes = text.bytes();
     [(); N].map(|()| u32::from_le_bytes([(); 4].map(|()| bytes.next().unwrap_or(0))))
 }

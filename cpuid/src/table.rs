@@ -154,6 +154,11 @@ impl CpuidTable {
         )
     }
 
+    /// Whether the APIC timer has its TSC-deadline mode.
+    pub fn has_tsc_deadline(&self) -> bool {
+        self.stored(leaf::FEATURES, 0).ecx & leaf::TSC_DEADLINE != 0
+    }
+
     /// The bits that XSETBV may set in XCR0.
     pub fn supported_xcr0(&self) -> u64 {
         let main = self.stored(leaf::XSAVE, 0);
