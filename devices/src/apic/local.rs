@@ -18,6 +18,7 @@ const PAGE_SIZE: u64 = 0x1000;
 pub(super) const SVR_ENABLE: u32 = 1 << 8;
 pub(super) const LVT_MASKED: u32 = 1 << 16;
 pub(super) const LVT_TIMER_PERIODIC: u32 = 1 << 17;
+pub(super) const LVT_TIMER_DEADLINE: u32 = 1 << 18;
 pub(super) const ESR_SEND_ILLEGAL_VECTOR: u32 = 1 << 5;
 const ESR_RECEIVE_ILLEGAL_VECTOR: u32 = 1 << 6;
 pub(super) const ESR_BITS: u32 = ESR_SEND_ILLEGAL_VECTOR | ESR_RECEIVE_ILLEGAL_VECTOR;
@@ -49,6 +50,7 @@ pub struct LocalApic {
     pub(super) id: u32,
     pub(super) mode: Mode,
     page: u64,
+    pub(super) has_deadline_mode: bool,
     pub(super) registers: Registers,
     pub(super) nmi_pending: bool,
     pub(super) init_pending: bool,
@@ -107,6 +109,7 @@ impl LocalApic {
             id,
             mode: Mode::XApic,
             page: DEFAULT_BASE.into(),
+            has_deadline_mode: false,
             registers: Registers::new(ratio),
             nmi_pending: false,
             init_pending: false,
@@ -229,6 +232,37 @@ impl LocalApic {
             && entry as u8 >= FIRST_LEGAL_VECTOR
             && !self.registers.irr.contains(entry as u8);
         self.registers.timer.expiry.filter(|_| has_effect)
+    }
+
+    /// Gives the timer its TSC-deadline mode, for a CPU whose CPUID offers that.
+    pub fn add_deadline_mode(&mut self) {
+        self.has_deadline_mode = true;
+    }
+
+    /// Reads IA32_TSC_DEADLINE, on a CPU whose TSC is `tsc_adjust` ahead of the machine's.
+    pub fn tsc_deadline(&self, tsc_adjust: u64) -> Result<u64, InvalidAccess> {
+        let expiry = self.registers.timer.expiry.filter(|_| self.is_in_deadline_mode());
+        let deadline = expiry.map_or(0, |expiry| expiry.wrapping_add(tsc_adjust));
+        self.has_deadline_mode.then_some(deadline).ok_or(InvalidAccess)
+    }
+
+    /// Writes it, likewise. That has no effect in the timer's other modes.
+    pub fn set_tsc_deadline(
+        &mut self,
+        deadline: u64,
+        tsc_adjust: u64,
+        now: u64,
+    ) -> Result<(), InvalidAccess> {
+        if self.is_in_deadline_mode() {
+            let left = deadline.saturating_sub(now.wrapping_add(tsc_adjust));
+            self.registers.timer.expiry = (deadline != 0).then(|| now.saturating_add(left));
+            self.advance(now);
+        }
+        self.has_deadline_mode.then_some(()).ok_or(InvalidAccess)
+    }
+
+    pub(super) fn is_in_deadline_mode(&self) -> bool {
+        self.registers.lvt[lvt::TIMER] & LVT_TIMER_DEADLINE != 0
     }
 
     /// The processor priority.

@@ -3,8 +3,8 @@
 use std::ops::RangeInclusive;
 
 use super::local::{
-    DFR_FLAT, ESR_SEND_ILLEGAL_VECTOR, FIRST_LEGAL_VECTOR, LVT_MASKED, LVT_TIMER_PERIODIC,
-    LocalApic, Mode, SVR_ENABLE, lvt,
+    DFR_FLAT, ESR_SEND_ILLEGAL_VECTOR, FIRST_LEGAL_VECTOR, LVT_MASKED, LVT_TIMER_DEADLINE,
+    LVT_TIMER_PERIODIC, LocalApic, Mode, SVR_ENABLE, lvt,
 };
 use super::message::{Kind, Message};
 use crate::access;
@@ -164,6 +164,7 @@ impl LocalApic {
             SVR => self.set_svr(value),
             ESR => self.registers.esr = std::mem::take(&mut self.registers.new_errors),
             LVT..INITIAL_COUNT => self.set_lvt((register - LVT) as usize, value),
+            INITIAL_COUNT if self.is_in_deadline_mode() => {}
             INITIAL_COUNT => self.registers.timer.set_initial_count(value, now),
             DIVIDE_CONFIGURATION => self.registers.timer.set_divide_configuration(value, now),
             _ => return Err(InvalidAccess),
@@ -180,13 +181,20 @@ impl LocalApic {
 
     pub(super) fn set_lvt(&mut self, source: usize, value: u32) {
         let own_bits = match source {
+            lvt::TIMER if self.has_deadline_mode && value & LVT_TIMER_DEADLINE != 0 => {
+                LVT_TIMER_DEADLINE
+            }
             lvt::TIMER => LVT_TIMER_PERIODIC,
             lvt::THERMAL | lvt::PERFORMANCE_COUNTERS => LVT_DELIVERY_MODE,
             lvt::LINT0 | lvt::LINT1 => LVT_DELIVERY_MODE | LVT_POLARITY | LVT_TRIGGER_LEVEL,
             _ => 0,
         };
         let forced = if self.is_software_enabled() { 0 } else { LVT_MASKED };
+        let was_in_deadline_mode = self.is_in_deadline_mode();
         self.registers.lvt[source] = value & (VECTOR | LVT_MASKED | own_bits) | forced;
+        if self.is_in_deadline_mode() != was_in_deadline_mode {
+            self.registers.timer.stop();
+        }
     }
 
     pub(super) fn set_icr(&mut self, high: u32, low: u32) {

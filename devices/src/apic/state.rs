@@ -54,6 +54,7 @@ impl LocalApic {
         state.lvt.iter().enumerate().for_each(|(source, &entry)| self.set_lvt(source, entry));
         self.set_icr((state.icr >> 32) as u32, state.icr as u32);
 
+        let has_deadline = self.is_in_deadline_mode();
         let registers = &mut self.registers;
         registers.tpr = state.tpr;
         (registers.ldr, registers.dfr) = (state.ldr & XAPIC_ID_BITS, state.dfr | !DFR_FLAT);
@@ -64,8 +65,9 @@ impl LocalApic {
                 VectorSet(words)
             });
         registers.timer.set_divide_configuration(state.divide_configuration, 0);
-        registers.timer.initial_count = state.initial_count;
-        registers.timer.expiry = state.timer_expiry.filter(|_| state.initial_count != 0);
+        registers.timer.initial_count = if has_deadline { 0 } else { state.initial_count };
+        registers.timer.expiry =
+            state.timer_expiry.filter(|_| has_deadline || state.initial_count != 0);
         if self.mode == Mode::Disabled {
             self.reset_registers();
         }

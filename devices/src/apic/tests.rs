@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use sync::lock;
 
-use super::local::{LVT_MASKED, LVT_TIMER_PERIODIC, lvt};
+use super::local::{LVT_MASKED, LVT_TIMER_DEADLINE, LVT_TIMER_PERIODIC, lvt};
 use super::registers::*;
 use super::*;
 use crate::{Msi, MsiSink};
@@ -188,6 +188,39 @@ fn a_one_shot_timer_counts_crystal_ticks() {
     assert_eq!(rig.acknowledge(0), Some(0xEC));
     assert_eq!(rig.read(0, CURRENT_COUNT), 0);
     assert_eq!(rig.bus.apic(0).timer_deadline(), None);
+}
+
+#[test]
+fn a_deadline_is_by_the_cpus_own_tsc_and_only_where_that_mode_is_offered() {
+    const DEADLINE_MODE: u64 = LVT_TIMER_DEADLINE as u64 | 0xEC;
+    const AHEAD: u64 = 500;
+    let mut rig = Rig::x2apic();
+    rig.write(0, LVT_TIMER, DEADLINE_MODE);
+    assert_eq!(rig.read(0, LVT_TIMER), 0xEC);
+    assert!(rig.bus.apic(0).set_tsc_deadline(1, 0, 0).is_err());
+
+    rig.bus.apic(0).add_deadline_mode();
+    rig.write(0, INITIAL_COUNT, 100);
+    rig.write(0, LVT_TIMER, DEADLINE_MODE);
+    assert_eq!(rig.bus.apic(0).timer_deadline(), None);
+    rig.bus.apic(0).set_tsc_deadline(3000, AHEAD, 0).unwrap();
+    rig.write(0, INITIAL_COUNT, 1);
+    rig.write(0, DIVIDE_CONFIGURATION, DIVIDE_BY_16);
+    assert_eq!(rig.bus.apic(0).tsc_deadline(AHEAD), Ok(3000));
+
+    let mut restored = LocalApic::new(0, RATIO);
+    restored.add_deadline_mode();
+    restored.restore(&rig.bus.apic(0).save(), 0).unwrap();
+    assert_eq!(restored, *rig.bus.apic(0));
+
+    rig.run_to(2499);
+    assert_eq!(rig.acknowledge(0), None);
+    rig.run_to(2500);
+    assert_eq!(rig.acknowledge(0), Some(0xEC));
+    assert_eq!(rig.bus.apic(0).tsc_deadline(AHEAD), Ok(0));
+    rig.write(0, EOI, 0);
+    rig.bus.apic(0).set_tsc_deadline(1, AHEAD, 2500).unwrap();
+    assert_eq!(rig.acknowledge(0), Some(0xEC), "one in the past is due at once");
 }
 
 #[test]

@@ -35,7 +35,14 @@ impl Timer {
     pub fn set_divide_configuration(&mut self, value: u32, now: u64) {
         let remaining = self.current_count(now);
         self.divide_configuration = value & DIVIDE_CONFIGURATION_BITS;
-        self.count_down_from(remaining, now);
+        // With no count, any expiry is a TSC deadline.
+        if self.initial_count != 0 {
+            self.count_down_from(remaining, now);
+        }
+    }
+
+    pub fn stop(&mut self) {
+        (self.initial_count, self.expiry) = (0, None);
     }
 
     pub fn current_count(&self, now: u64) -> u32 {

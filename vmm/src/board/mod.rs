@@ -77,6 +77,9 @@ impl Board {
         let doorbells: Arc<[Doorbell]> = (0..spec.cpus).map(|_| Doorbell::default()).collect();
         let ring = doorbells.clone();
         let apics = ApicBus::new(spec.cpus, crystal_ratio(cpuid)?, move |cpu| ring[cpu].ring());
+        if cpuid.has_tsc_deadline() {
+            (0..doorbells.len()).for_each(|cpu| apics.apic(cpu).add_deadline_mode());
+        }
         let apics = Arc::new(apics);
         let ioapic = Arc::new(IoApic::new(apics.clone()));
         let serial_line = EdgeLine::new(ioapic.clone(), serial::IRQ);

@@ -19,6 +19,7 @@ use crate::board::{Board, Doorbell};
 const IA32_TIME_STAMP_COUNTER: u32 = 0x10;
 const IA32_APIC_BASE: u32 = 0x1B;
 const IA32_TSC_ADJUST: u32 = 0x3B;
+const IA32_TSC_DEADLINE: u32 = 0x6E0;
 
 /// The machine's side of a vCPU.
 pub struct VcpuPlatform {
@@ -193,6 +194,10 @@ impl Platform for VcpuPlatform {
             IA32_TIME_STAMP_COUNTER => Ok(self.tsc()),
             IA32_TSC_ADJUST => Ok(self.tsc_adjust),
             IA32_APIC_BASE => Ok(self.with_apic(|apic, _| apic.base_msr())),
+            IA32_TSC_DEADLINE => {
+                let adjust = self.tsc_adjust;
+                self.with_apic(|apic, _| apic.tsc_deadline(adjust)).map_err(general_protection)
+            }
             _ if LocalApic::X2APIC_MSRS.contains(&msr) => {
                 self.with_apic(|apic, now| apic.read_msr(msr, now)).map_err(general_protection)
             }
@@ -211,6 +216,11 @@ impl Platform for VcpuPlatform {
             IA32_TSC_ADJUST => {
                 self.tsc_adjust = value;
                 Ok(())
+            }
+            IA32_TSC_DEADLINE => {
+                let adjust = self.tsc_adjust;
+                self.with_apic(|apic, now| apic.set_tsc_deadline(value, adjust, now))
+                    .map_err(general_protection)
             }
             IA32_APIC_BASE => {
                 self.with_apic(|apic, _| apic.set_base_msr(value)).map_err(general_protection)
