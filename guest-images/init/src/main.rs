@@ -8,6 +8,7 @@ mod command;
 mod devices;
 mod error;
 mod exec;
+mod flaws;
 mod interrupts;
 mod ports;
 mod recorder;

@@ -12,6 +12,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::mount::{MountFlags, mount_bind, mount_move, mount_remount};
 
 use crate::error::{Context, Result};
+use crate::flaws;
 
 /// Where the host's tree is mounted, for the shares to be bound from.
 const HOST: &str = "/host";
@@ -47,6 +48,9 @@ pub fn mount(kind: &str, target: impl AsRef<Path>, options: &CStr) -> Result<()>
 
 /// Returns `/dev` of the host's file system, which the new root hides.
 pub fn enter(job: &Job) -> Result<File> {
+    if let Some(host) = &job.host_flaws {
+        flaws::correct(host).context("cannot correct the guest's list of CPU flaws")?;
+    }
     make_folder(Path::new(HOST))?;
     rustix::mount::mount(FILE_SYSTEM_TAG, HOST, "virtiofs", MountFlags::NODEV, None)
         .context("cannot mount the host's files")?;

@@ -6,6 +6,7 @@
 
 mod blocking;
 mod connection;
+mod flaws;
 mod flow;
 mod link;
 mod message;
@@ -15,6 +16,7 @@ mod wire;
 
 pub use blocking::Blocking;
 pub use connection::{Connection, MAX_CONNECTIONS};
+pub use flaws::{FLAWS_FOLDER, HostFlaws};
 pub use link::Link;
 pub use message::{
     Carrier, Job, KernelLayout, LoadedModule, Message, Mount, ResourceLimit, Stream, Target,

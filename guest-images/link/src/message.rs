@@ -5,6 +5,7 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::HostFlaws;
 use crate::wire::{Wire, malformed, wire_struct};
 
 /// A run of bytes that shares the link with others.
@@ -109,6 +110,8 @@ pub struct Job {
     pub umask: u32,
     /// How many CPUs after the first the kernel has left for the init to start.
     pub late_cpus: u32,
+    /// Present unless the kernel knows which processor it runs on.
+    pub host_flaws: Option<HostFlaws>,
     /// The resource limits.
     pub limits: Vec<ResourceLimit>,
     /// The root, then the shares and overlays, each after those that hold it.
@@ -184,6 +187,7 @@ wire_struct!(Job {
     directory,
     umask,
     late_cpus,
+    host_flaws,
     limits,
     mounts,
     host_mounts,

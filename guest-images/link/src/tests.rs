@@ -58,6 +58,10 @@ fn pattern(length: usize) -> Vec<u8> {
 fn a_job_arrives_as_it_was_sent() {
     let (host, guest) = host_and_guest();
     let job = Job {
+        host_flaws: Some(HostFlaws {
+            verdicts: vec![("tsa".into(), "Vulnerable".into())],
+            runs_kernel: true,
+        }),
         arguments: vec!["".into(), OsString::from_vec(vec![0xFF; 200_000])],
         environment: vec![("A".into(), "b\nc".into())],
         directory: "/a b".into(),
