@@ -257,6 +257,17 @@ impl CpuState {
         self.segments[seg::SS].dpl()
     }
 
+    /// The SS that Intel's SYSRET loads.
+    pub fn sysret_stack(&self) -> Segment {
+        Segment::flat_data(((self.star >> 48) as u16).wrapping_add(8) | 3)
+    }
+
+    /// Whether ring 3 has only the selector of that, as AMD's SYSRET leaves it if SS was null.
+    pub fn has_unusable_user_stack(&self) -> bool {
+        let stack = self.segments[seg::SS];
+        stack.dpl() == 3 && !stack.has(Segment::P) && stack.selector == self.sysret_stack().selector
+    }
+
     /// The current privilege level, as the PMU's filters see it.
     #[inline]
     pub fn ring(&self) -> vpmu::Ring {

@@ -12,7 +12,7 @@ use crate::memory::tlb::Tlb;
 use crate::memory::walk_log::WalkLog;
 use crate::memory::watch::Watcher;
 use crate::pace::Pace;
-use crate::system::rdpmc_trap::PlantedHlts;
+use crate::system::fault_trap::PlantedHlts;
 use crate::translate::Pool;
 use crate::{BranchTap, CpuState, Ram, Stops, Translation, fpu};
 

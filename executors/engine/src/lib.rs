@@ -36,6 +36,6 @@ pub use run::{Exit, InstructionBytes};
 #[cfg(feature = "testing")]
 pub use stand_in::StandInState;
 pub use stops::{Hit, Stops, Watchpoint};
-pub use system::rdpmc_trap::RdpmcTrap;
+pub use system::fault_trap::FaultTrap;
 pub use tap::BranchTap;
 pub use translate::{NoTranslator, Translation};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use engine::bits::rflags;
-use engine::{Cpu, Exit, Platform, RdpmcTrap};
+use engine::{Cpu, Exception, Exit, FaultTrap, Platform};
 use executor::{
     NativeExecutor, NativeExit, NativePlatform, RunTime, Stretch, host_tsc, thread_time,
 };
@@ -14,7 +14,7 @@ use vpmu::LbrStack;
 use crate::engine_side::EngineSide;
 use crate::halt_poll::HaltPoll;
 use crate::policy::Next;
-use crate::rdpmc::{self, RdpmcGuard};
+use crate::traps::{self, Traps};
 use crate::{Runner, SavedLbrs, Settings, Stats, StopHook};
 
 /// How long the engine runs between attempts to plant the RDPMC trap, in instructions.
@@ -26,7 +26,7 @@ pub struct Handover {
     engine: EngineSide,
     live_lbrs: LbrStack,
     saved_lbrs: SavedLbrs,
-    rdpmc: RdpmcGuard,
+    traps: Traps,
     /// Native execution may have changed page tables and code since the engine last ran.
     engine_is_stale: bool,
     halt_poll: HaltPoll,
@@ -48,7 +48,7 @@ impl Handover {
             engine: EngineSide::new(settings),
             live_lbrs: LbrStack::new(cpu.pmu.model()),
             saved_lbrs: SavedLbrs::new(&mut cpu.pmu),
-            rdpmc: RdpmcGuard::new(settings.ticks_per_second),
+            traps: Traps::new(settings),
             engine_is_stale: false,
             halt_poll: HaltPoll::new(settings.ticks_per_second),
             run_time: RunTime::new((settings.ticks_per_second / 1000) as u32),
@@ -107,7 +107,7 @@ impl Handover {
                 NativeExit::Halted => {
                     self.native.show(cpu);
                     cpu.state.rflags & (rflags::IF | rflags::TF) == rflags::IF
-                        && !rdpmc::is_after_trap(cpu)
+                        && traps::trap_just_run(cpu).is_none()
                 }
                 _ => false,
             };
@@ -117,7 +117,10 @@ impl Handover {
             ring = stretch.ring;
             let overflowed = self.engine.count(cpu, platform, ring, stretch.ticks);
             let policy = &self.engine.policy;
-            let needs_engine = overflowed || policy.is_bursting() || policy.prefers_engine(ring);
+            let needs_engine = self.traps.become_due_in(ring)
+                || overflowed
+                || policy.is_bursting()
+                || policy.prefers_engine(ring);
             if stretch.exit == NativeExit::Halted {
                 let halted = host_tsc();
                 let is_woken = !needs_engine && self.halt_poll.wait(|| platform.poll(), host_tsc);
@@ -140,12 +143,16 @@ impl Handover {
         self.saved_lbrs.switch_in(&mut self.live_lbrs, &mut cpu.pmu, &mut stats.counts);
         self.engine_is_stale = true;
         let Stretch { ticks, mut ring, exit } = last;
-        let mut trapped = exit == NativeExit::Trapped || rdpmc::cancel_fault(cpu);
+        let mut trapped = exit == NativeExit::Trapped || traps::cancel_rdpmc_fault(cpu);
+        self.traps.mend_stack(cpu);
         if exit == NativeExit::Halted {
             // The time before a user's RDPMC was the user's, although the trap is in ring 0.
-            if let Some(faulting_ring) = rdpmc::rewind_to_trap(cpu) {
-                (trapped, ring) = (true, faulting_ring);
-                stats.exits.general_protection += 1;
+            if let Some(vector) = traps::trap_just_run(cpu) {
+                (trapped, ring) = (true, traps::rewind_to_trap(cpu));
+                match vector {
+                    Exception::GP => stats.exits.general_protection += 1,
+                    _ => stats.exits.other += 1,
+                }
             } else {
                 cpu.state.halted = true;
                 stats.exits.halt += 1;
@@ -184,7 +191,7 @@ impl<P: NativePlatform> Runner<P> for Handover {
                 Next::Native if cpu.pending_exception.is_some() || cpu.state.interrupt_shadow => {
                     self.run_engine(cpu, platform, 1, stats)
                 }
-                Next::Native if !self.rdpmc.guard(cpu) => {
+                Next::Native if !self.traps.plant(cpu) => {
                     self.run_engine(cpu, platform, UNTRAPPED_RUN, stats)
                 }
                 Next::Native => match wake(cpu, platform) {
@@ -203,9 +210,9 @@ impl<P: NativePlatform> Runner<P> for Handover {
         self.engine.step(cpu, platform, budget, stats)
     }
 
-    fn rest(&mut self, cpu: &mut Cpu) -> Result<Option<RdpmcTrap>> {
+    fn rest(&mut self, cpu: &mut Cpu) -> Result<Vec<FaultTrap>> {
         self.refresh_engine(cpu);
-        Ok(self.rdpmc.take_trap())
+        Ok(self.traps.take())
     }
 }
 

@@ -10,19 +10,19 @@ mod handover;
 mod lbr_switch;
 mod payoff;
 mod policy;
-mod rdpmc;
 mod runner;
 #[cfg(feature = "testing")]
 mod stand_in;
 mod stats;
+mod traps;
 mod user;
 
 pub use handover::Handover;
 pub use lbr_switch::SavedLbrs;
 pub use policy::{Mode, Settings};
-pub use rdpmc::trap_rdpmc;
 pub use runner::{EngineAlone, Runner, StopHook};
 #[cfg(feature = "testing")]
 pub use stand_in::StandIn;
 pub use stats::{Counts, Stats};
+pub use traps::plant_all_traps;
 pub use user::UserHandover;

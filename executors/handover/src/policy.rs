@@ -46,6 +46,8 @@ pub struct Settings {
     pub emulates_ring_0: bool,
     /// The native executor ignores the debug registers.
     pub misses_breakpoints: bool,
+    /// Its SYSRET is AMD's, which leaves a null SS unusable, and the guest does not know.
+    pub hides_amd_sysret: bool,
 }
 
 impl Settings {
@@ -59,6 +61,7 @@ impl Settings {
             shortest_stretch: (shortest * ticks_per_second as f64) as u64,
             emulates_ring_0: false,
             misses_breakpoints: false,
+            hides_amd_sysret: false,
         }
     }
 }

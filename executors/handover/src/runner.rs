@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use engine::{Cpu, Exit, RdpmcTrap};
+use engine::{Cpu, Exit, FaultTrap};
 use executor::{NativePlatform, host_tsc};
 
 use crate::Stats;
@@ -37,9 +37,9 @@ pub trait Runner<P: NativePlatform> {
     }
 
     /// Brings all of the vCPU's state into `cpu` for a pause, in which it may be read, changed or
-    /// run by the engine. Hands over the trap that it has planted in guest RAM, if any.
-    fn rest(&mut self, _cpu: &mut Cpu) -> Result<Option<RdpmcTrap>> {
-        Ok(None)
+    /// run by the engine. Hands over the traps that it has planted in guest RAM.
+    fn rest(&mut self, _cpu: &mut Cpu) -> Result<Vec<FaultTrap>> {
+        Ok(Vec::new())
     }
 }
 

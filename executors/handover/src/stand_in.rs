@@ -13,6 +13,8 @@ use executor::paging::Controls;
 use executor::{Exits, NativeExecutor, NativeExit, NativePlatform, Stretch};
 use vpmu::{GeneralProtection, Vpmu};
 
+use crate::traps::STACK_FAULT;
+
 /// The most instructions in a stretch. As under KVM, one usually ends at an exit or at its limit.
 const STRETCH: u64 = 1 << 20;
 
@@ -26,9 +28,9 @@ pub struct StandIn {
 }
 
 impl StandIn {
-    /// Has `engine`, which runs no other vCPU, stand in.
-    pub fn new(mut engine: Engine) -> Self {
-        engine.stand_in = Some(StandInState::default());
+    /// Has `engine`, which runs no other vCPU, stand in for a host that may be AMD's.
+    pub fn new(mut engine: Engine, has_amd_sysret: bool) -> Self {
+        engine.stand_in = Some(StandInState { has_amd_sysret, ..StandInState::default() });
         Self { engine, controls: None, no_pmu: Vpmu::new(&PmuModel::default()) }
     }
 }
@@ -50,6 +52,9 @@ impl NativeExecutor for StandIn {
         limit: Option<u64>,
         exits: &mut Exits,
     ) -> Result<Stretch> {
+        if lacks_stack(cpu) {
+            cpu.pending_exception.get_or_insert(STACK_FAULT);
+        }
         let start = platform.tsc();
         let (trapped, has_exited) = (Cell::new(false), Cell::new(false));
         mem::swap(&mut cpu.pmu, &mut self.no_pmu);
@@ -63,7 +68,7 @@ impl NativeExecutor for StandIn {
             exits,
         };
         let exit = self.engine.run_until(cpu, &mut filter, STRETCH, &mut |cpu, _| {
-            trapped.get() || has_exited.get() || cpu.state.halted
+            trapped.get() || has_exited.get() || cpu.state.halted || lacks_stack(cpu)
         });
         mem::swap(&mut cpu.pmu, &mut self.no_pmu);
 
@@ -76,6 +81,7 @@ impl NativeExecutor for StandIn {
             _ if mem::take(&mut cpu.state.halted) => NativeExit::Halted,
             Exit::TripleFault => NativeExit::TripleFault,
             Exit::Budget => NativeExit::Served,
+            Exit::Stopped if lacks_stack(cpu) => NativeExit::Served,
             Exit::Stopped if !trapped.get() && has_exited.get() => NativeExit::Served,
             Exit::Stopped if !trapped.get() => NativeExit::Stopped,
             // The engine will meet the instruction again, and serve or report it.
@@ -98,6 +104,11 @@ impl NativeExecutor for StandIn {
         self.controls = Some(Controls::of(&vcpu.state));
         Ok(())
     }
+}
+
+/// Whether the next use of the stack would fault, for which the engine does not look.
+fn lacks_stack(cpu: &VcpuState) -> bool {
+    !cpu.state.is_64_bit() && cpu.state.has_unusable_user_stack()
 }
 
 /// The MSR filter: leaves an access to the PMU unexecuted. It counts what would exit from KVM.

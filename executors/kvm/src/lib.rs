@@ -11,7 +11,7 @@ mod vm;
 use std::io;
 
 use anyhow::{Result, anyhow, ensure};
-use cpuid::{Feature, Features, PmuModel, Registers, SpeculationControls};
+use cpuid::{Feature, Features, Identity, PmuModel, Registers, SpeculationControls};
 use executor::Exception;
 use kvm_bindings::{
     KVM_CAP_EXIT_ON_EMULATION_FAILURE, KVM_CAP_IMMEDIATE_EXIT, KVM_CAP_SYNC_REGS,
@@ -41,6 +41,8 @@ pub struct HostKvm {
     pub features: Features,
     /// The speculation controls that it lists.
     pub speculation_controls: SpeculationControls,
+    /// The processor as it lists it, if a guest can be told of that one.
+    pub identity: Option<Identity>,
     /// What the probes found.
     pub findings: Findings,
 }
@@ -73,7 +75,8 @@ impl HostKvm {
             features = features.without(Feature::Xsave);
         }
         let speculation_controls = SpeculationControls::reported_by(listed(supported.as_slice()));
-        Ok(Self { kvm, features, speculation_controls, findings })
+        let identity = Identity::reported_by(listed(supported.as_slice()));
+        Ok(Self { kvm, features, speculation_controls, identity, findings })
     }
 
     /// Why a guest with this PMU that spends time in its kernel, as Linux does, should not use this KVM.
@@ -106,7 +109,17 @@ impl HostKvm {
     /// The host's IA32_ARCH_CAPABILITIES, as KVM would show it to a guest.
     pub fn arch_capabilities(&self) -> u64 {
         const IA32_ARCH_CAPABILITIES: u32 = 0x10A;
-        let entry = kvm_msr_entry { index: IA32_ARCH_CAPABILITIES, ..Default::default() };
+        self.feature_msr(IA32_ARCH_CAPABILITIES)
+    }
+
+    /// The host's IA32_BIOS_SIGN_ID, which holds the revision of its microcode.
+    pub fn microcode(&self) -> u64 {
+        const IA32_BIOS_SIGN_ID: u32 = 0x8B;
+        self.feature_msr(IA32_BIOS_SIGN_ID)
+    }
+
+    fn feature_msr(&self, index: u32) -> u64 {
+        let entry = kvm_msr_entry { index, ..Default::default() };
         let read = |mut msrs: Msrs| {
             (self.kvm.get_msrs(&mut msrs) == Ok(1)).then(|| msrs.as_slice()[0].data)
         };

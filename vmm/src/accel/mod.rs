@@ -119,7 +119,7 @@ impl Accelerator {
             #[cfg(feature = "testing")]
             Self::StandIn(mode) => {
                 let round_trip = std::time::Duration::from_micros(5);
-                let native = handover::StandIn::new(cpu.engine.twin());
+                let native = handover::StandIn::new(cpu.engine.twin(), false);
                 let settings = Settings::new(*mode, platform.clock(), round_trip);
                 Box::new(Handover::new(Box::new(native), cpu, settings, round_trip))
             }

@@ -52,7 +52,7 @@ impl Snapshot {
         save_devices(paused.board(), &mut sections)?;
 
         let untrapped = paused.visit(|vcpus| {
-            vcpus.iter_mut().filter_map(|vcpu| vcpu.lift_trap().then(|| vcpu.index())).collect()
+            vcpus.iter_mut().filter_map(|vcpu| vcpu.lift_traps().then(|| vcpu.index())).collect()
         });
         let runs = find_runs(&paused.board().ram);
         let mut snapshot = Self { paused, untrapped, sections, runs, size: 0 };
@@ -80,7 +80,7 @@ impl Snapshot {
 
 impl Drop for Snapshot {
     fn drop(&mut self) {
-        self.paused.visit(|vcpus| self.untrapped.iter().for_each(|&n| vcpus[n].plant_trap()));
+        self.paused.visit(|vcpus| self.untrapped.iter().for_each(|&n| vcpus[n].plant_traps()));
     }
 }
 

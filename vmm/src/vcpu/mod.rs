@@ -22,7 +22,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use cpuid::CpuidTable;
 use devices::guest_log;
 use engine::bits::{gpr, rflags};
-use engine::{Cpu, CpuState, Exit, Platform, RdpmcTrap};
+use engine::{Cpu, CpuState, Exit, FaultTrap, Platform};
 use handover::{Runner, Stats};
 use sandbox::Role;
 use sync::Polling;
@@ -54,9 +54,9 @@ pub struct Vcpu {
     awaits_startup: bool,
     observers: Observers,
     stats: Stats,
-    /// The executor's trap at the last pause, and the guest's time at which to let it go.
-    rdpmc_trap: Option<RdpmcTrap>,
-    trap_until: u64,
+    /// The executor's traps at the last pause, and the guest's time at which to let them go.
+    traps: Vec<FaultTrap>,
+    traps_until: u64,
     debugging: debug::Debugging,
     polling: Polling,
 }
@@ -82,8 +82,8 @@ impl Vcpu {
             awaits_startup,
             observers,
             stats: Stats::default(),
-            rdpmc_trap: None,
-            trap_until: 0,
+            traps: Vec::new(),
+            traps_until: 0,
             debugging: Default::default(),
             polling: Polling::default(),
         }
@@ -122,7 +122,10 @@ impl Vcpu {
             }
         }
         if !self.board().stopper.is_stopped() {
-            self.rdpmc_trap = executor.rest(&mut self.cpu)?.or(self.rdpmc_trap.take());
+            let traps = executor.rest(&mut self.cpu)?;
+            if !traps.is_empty() {
+                self.traps = traps;
+            }
             // No register shows that a precise record is due, so a snapshot would lose it.
             if self.cpu.pmu.is_pebs_due() {
                 self.cpu.run(&mut self.platform, 1);
@@ -134,7 +137,7 @@ impl Vcpu {
     /// Runs the guest until the executor gives the vCPU back.
     fn run_once(&mut self, executor: &mut dyn Runner<VcpuPlatform>) -> Result<()> {
         self.check_failure()?;
-        self.drop_old_trap();
+        self.drop_old_traps();
         let exit = match self.run_before_reseed() {
             Some(exit) => exit,
             None => {

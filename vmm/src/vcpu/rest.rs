@@ -3,7 +3,7 @@
 use super::{Pauser, Vcpu};
 use crate::board::Board;
 
-/// For how many milliseconds of guest time a vCPU keeps the RDPMC trap that it had at a pause.
+/// For how many milliseconds of guest time a vCPU keeps the traps that it had at a pause.
 const TRAP_MILLISECONDS: u64 = 1000;
 
 impl Vcpu {
@@ -22,31 +22,31 @@ impl Vcpu {
         let mut vcpus = pauser.park(vcpus);
         for vcpu in &mut vcpus {
             vcpu.platform.set_parked(false);
-            vcpu.keep_trap_a_while();
+            vcpu.keep_traps_a_while();
         }
         vcpus
     }
 
-    /// Gives the guest back the byte that this vCPU's RDPMC trap displaces, if it has one.
-    pub fn lift_trap(&mut self) -> bool {
-        self.rdpmc_trap.take().is_some()
+    /// Gives the guest back the bytes that this vCPU's traps displace, if it has any.
+    pub fn lift_traps(&mut self) -> bool {
+        !std::mem::take(&mut self.traps).is_empty()
     }
 
-    /// Undoes [`lift_trap`](Self::lift_trap). The engine serves the trap under any executor.
-    pub fn plant_trap(&mut self) {
-        self.rdpmc_trap = handover::trap_rdpmc(&self.cpu);
-        self.keep_trap_a_while();
+    /// Undoes [`lift_traps`](Self::lift_traps). The engine serves a trap under any executor.
+    pub fn plant_traps(&mut self) {
+        self.traps = handover::plant_all_traps(&self.cpu);
+        self.keep_traps_a_while();
     }
 
-    /// The vCPU may have stopped with a #GP on its stack that the trap has yet to take back.
-    fn keep_trap_a_while(&mut self) {
+    /// The vCPU may have stopped with a fault on its stack that a trap has yet to take back.
+    fn keep_traps_a_while(&mut self) {
         let clock = self.board().clock;
-        self.trap_until = clock.now().saturating_add(TRAP_MILLISECONDS * u64::from(clock.khz()));
+        self.traps_until = clock.now().saturating_add(TRAP_MILLISECONDS * u64::from(clock.khz()));
     }
 
-    pub(super) fn drop_old_trap(&mut self) {
-        if self.rdpmc_trap.is_some() && self.board().clock.now() >= self.trap_until {
-            self.rdpmc_trap = None;
+    pub(super) fn drop_old_traps(&mut self) {
+        if !self.traps.is_empty() && self.board().clock.now() >= self.traps_until {
+            self.traps.clear();
         }
     }
 }

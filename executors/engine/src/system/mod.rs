@@ -3,12 +3,12 @@
 mod control;
 mod debug;
 mod far;
+pub(crate) mod fault_trap;
 mod flags;
 pub(crate) mod interrupt;
 mod io;
 mod msr;
 mod pebs;
-pub(crate) mod rdpmc_trap;
 mod segment;
 mod syscall;
 

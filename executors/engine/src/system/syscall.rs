@@ -20,16 +20,18 @@ fn enter_ring(core: &mut Core, ring: u16, code: u16, stack: u16, long: bool) {
     core.state.segments[SS] = Segment::flat_data(stack & !3 | ring);
 }
 
-/// As on Intel processors, SYSCALL and SYSRET exist only in 64-bit mode.
+/// SYSCALL and SYSRET exist in 64-bit mode, and on AMD's processors in the rest of long mode too.
 fn require_syscall(core: &Core) -> Outcome {
-    Fault::UD.unless(core.state.is_64_bit() && core.state.efer & efer::SCE != 0)
+    let exists = core.state.is_64_bit() || core.state.long_mode() && core.cpuid.is_amd();
+    Fault::UD.unless(exists && core.state.efer & efer::SCE != 0)
 }
 
 pub(super) fn syscall(core: &mut Core, decoded: &Decoded) -> Outcome {
     require_syscall(core)?;
     let origin = core.origin(decoded);
     let state = &mut core.state;
-    state.gpr[RCX] = std::mem::replace(&mut state.rip, state.lstar);
+    let entry = if state.is_64_bit() { state.lstar } else { state.cstar };
+    state.gpr[RCX] = std::mem::replace(&mut state.rip, entry);
     state.gpr[R11] = state.rflags;
     state.rflags = state.rflags & !state.fmask | rflags::FIXED;
     let selector = (state.star >> 32) as u16;
@@ -47,7 +49,8 @@ pub(super) fn sysret(core: &mut Core, decoded: &Decoded, long: bool) -> Outcome 
     core.state.rflags = core.state.gpr[R11] & SYSRET_FLAGS | rflags::FIXED;
     let selector = (core.state.star >> 48) as u16;
     let code = selector.wrapping_add(if long { 16 } else { 0 });
-    enter_ring(core, 3, code, selector.wrapping_add(8), long);
+    core.state.segments[CS] = Segment::flat_code(code | 3, long);
+    core.state.segments[SS] = core.stack_after_sysret();
     core.retire_far_branch(origin)
 }
 

@@ -36,6 +36,7 @@ impl Guest {
                 shortest_stretch: SHORTEST,
                 emulates_ring_0: false,
                 misses_breakpoints: false,
+                hides_amd_sysret: false,
             }),
             pmu: Vpmu::new(&"lbr".parse().unwrap()),
             ring: Ring::Kernel,

@@ -12,7 +12,7 @@ use executor::{
     Clock, Exits, NativeExecutor, NativeExit, NativePlatform, Pending, Stretch, VcpuState,
 };
 use kvm_ioctls::{SyncReg, VcpuExit, VcpuFd};
-use vpmu::{Ring, Vpmu};
+use vpmu::Ring;
 
 use super::kick::{Kicker, Kicks};
 use super::progress::Progress;
@@ -25,10 +25,13 @@ const PATIENCE_DIVISOR: u64 = 5;
 /// One vCPU in KVM.
 pub struct KvmVcpu {
     fd: VcpuFd,
-    vm: Arc<Vm>,
+    /// Keeps the guest's RAM mapped.
+    _vm: Arc<Vm>,
     registers: Registers,
     kicks: Kicks,
     progress: Progress,
+    /// The host has AMD's idle HLT intercept. Only a guest that is told of another vendor has traps.
+    might_skip_trap: bool,
     tsc_offset: Option<u64>,
     /// The machine's clock at which the timer will kick.
     alarm: Option<u64>,
@@ -48,8 +51,9 @@ impl KvmVcpu {
             registers: Registers::new(&mut fd, cpuid.supported_xcr0(), vm.speculation_msrs())?,
             kicks: Kicks::new(&fd, kicker).context("cannot make a vCPU's timer")?,
             progress: Progress::default(),
+            might_skip_trap: vm.skips_hlt_exits && !cpuid.is_amd(),
             fd,
-            vm,
+            _vm: vm,
             tsc_offset: None,
             alarm: None,
             unfinished: false,
@@ -60,7 +64,7 @@ impl KvmVcpu {
 
     /// Queues the interrupt that the guest can take now, or asks for an exit when it can. Returns
     /// false if what is pending must be left to the engine.
-    fn inject(&mut self, pmu: &Vpmu, platform: &mut dyn NativePlatform, pending: Pending) -> bool {
+    fn inject(&mut self, platform: &mut dyn NativePlatform, pending: Pending) -> bool {
         // KVM may pass an NMI on to AMD's virtual NMI, from where it cannot be taken back at the
         // next hand-over. The guest would then get it twice.
         if pending.nmi {
@@ -80,8 +84,8 @@ impl KvmVcpu {
             && busy == [0; 5]
             && !self.will_fault;
         let is_open = is_open || self.window_has_opened();
-        // A window is a pending virtual interrupt, with which the RDPMC trap's HLT might not exit.
-        if pending.interrupt && !is_open && self.vm.skips_hlt_exits && pmu.model().has_counters() {
+        // A window is a pending virtual interrupt, with which a trap's HLT might not exit.
+        if pending.interrupt && !is_open && self.might_skip_trap {
             return false;
         }
         let events = &mut self.fd.sync_regs_mut().events;
@@ -215,7 +219,7 @@ impl NativeExecutor for KvmVcpu {
         let (exit, ticks) = if pending.stop {
             self.kicks.ignore();
             (NativeExit::Stopped, 0)
-        } else if !self.inject(&vcpu.pmu, platform, pending) {
+        } else if !self.inject(platform, pending) {
             self.kicks.ignore();
             (NativeExit::Trapped, 0)
         } else {

@@ -5,7 +5,7 @@ use executor::bits::{gpr, msr, seg};
 use executor::{Calibration, Platform, Speculation};
 use kvm_ioctls::Kvm;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
-use vpmu::GeneralProtection;
+use vpmu::{GeneralProtection, Vpmu};
 
 use super::*;
 
@@ -97,7 +97,7 @@ fn halt(kvm: &Kvm, pmu: &str, pending: Pending, skips_hlt_exits: bool) -> (Nativ
 }
 
 #[test]
-fn kvm_is_never_given_an_nmi_nor_a_window_that_would_hide_the_rdpmc_trap() {
+fn kvm_is_never_given_an_nmi_nor_a_window_that_would_hide_a_trap() {
     let kvm = match crate::HostKvm::open() {
         Ok(host) => host.kvm,
         Err(error) => return skip::because(error),
@@ -108,7 +108,7 @@ fn kvm_is_never_given_an_nmi_nor_a_window_that_would_hide_the_rdpmc_trap() {
     let interrupt = Pending { interrupt: true, ..Pending::default() };
     assert_eq!(halt(&kvm, "counters", interrupt, true).0, NativeExit::Trapped);
     assert_eq!(halt(&kvm, "counters", interrupt, false).0, NativeExit::Halted);
-    assert_eq!(halt(&kvm, "off", interrupt, true).0, NativeExit::Halted);
+    assert_eq!(halt(&kvm, "off", interrupt, true).0, NativeExit::Trapped);
 }
 
 #[test]

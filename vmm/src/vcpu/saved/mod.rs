@@ -19,7 +19,7 @@ struct SavedVcpu {
     core: CoreState,
     pending_event: Option<EventState>,
     awaits_startup: bool,
-    /// A #GP on the stack may be one that KVM raised at an RDPMC, which is to be taken back.
+    /// A fault on the stack may be one that is to be taken back, such as KVM's #GP at an RDPMC.
     traps_rdpmc: bool,
     tsc_adjust: u64,
     /// The number and value of each of the machine's MSRs that the guest can write, and of each
@@ -95,7 +95,7 @@ impl Vcpu {
             pending_event: (self.cpu.pending_exception)
                 .map(|Exception { vector, error_code }| EventState { vector, error_code }),
             awaits_startup: self.awaits_startup,
-            traps_rdpmc: self.rdpmc_trap.is_some(),
+            traps_rdpmc: !self.traps.is_empty(),
             tsc_adjust: *tsc_adjust,
             msrs: msrs.writable().chain(self.cpu.speculation.registers()).collect(),
         };
@@ -123,7 +123,7 @@ impl Vcpu {
         // The APIC has been written behind the vCPU's back.
         self.platform.doorbell().ring();
         if restored.traps_rdpmc {
-            self.plant_trap();
+            self.plant_traps();
         }
     }
 }

@@ -1,8 +1,9 @@
-//! The HLT that stands in for a trap on RDPMC.
+//! The HLT that catches a fault which the guest's processor would not have raised.
 //!
-//! Under KVM, RDPMC raises #GP in the guest and never exits. So a HLT is planted on the first byte
-//! of the guest's #GP handler, which does exit. The engine then runs that HLT as what it stands
-//! for: it takes back a #GP that should not have happened, or runs the displaced instruction.
+//! Under KVM, RDPMC raises #GP in the guest, and on AMD hosts a SYSRET can lead to #SS. Neither
+//! exits. So a HLT is planted on the first byte of the guest's handler, which does. The engine then
+//! runs that HLT as what it stands for: it takes back a fault that should not have happened, or
+//! runs the displaced instruction.
 
 use std::sync::{Arc, Mutex};
 
@@ -16,7 +17,7 @@ use crate::cpu::Core;
 use crate::decode::{Decoded, MAX_LENGTH};
 use crate::interpret::Outcome;
 
-use crate::{Cpu, CpuState, Ram, Segment};
+use crate::{Cpu, CpuState, Exception, Ram, Segment};
 
 const HLT: u8 = 0xF4;
 /// How many places are remembered after their last holder has gone.
@@ -24,8 +25,27 @@ const OLD_HLTS: usize = 16;
 
 struct PlantedHlt {
     physical: u64,
+    /// The exception whose handler it is in.
+    vector: u8,
     displaced: u8,
+    /// The code that came after it.
+    sequel: Sequel,
     holders: usize,
+}
+
+type Sequel = [Option<u8>; 8];
+
+fn sequel(ram: &Ram, physical: u64) -> Sequel {
+    std::array::from_fn(|index| Some(ram.host(physical + 1 + index as u64)?.load(1) as u8))
+}
+
+impl PlantedHlt {
+    /// Whether the handler is still there, perhaps patched. After a kexec, a byte of the next
+    /// kernel's may happen to be a HLT's.
+    fn is_in_its_handler(&self, ram: &Ram) -> bool {
+        let now = sequel(ram, self.physical);
+        2 * now.iter().zip(self.sequel).filter(|(now, then)| **now == *then).count() >= now.len()
+    }
 }
 
 /// The places in a VM's RAM where a HLT is planted, or lately was.
@@ -33,13 +53,13 @@ struct PlantedHlt {
 pub(crate) struct PlantedHlts(Mutex<Vec<PlantedHlt>>);
 
 /// Keeps a HLT planted. The guest's byte comes back when the last vCPU lets go.
-pub struct RdpmcTrap {
+pub struct FaultTrap {
     ram: Arc<Ram>,
     hlts: Arc<PlantedHlts>,
     physical: u64,
 }
 
-impl Drop for RdpmcTrap {
+impl Drop for FaultTrap {
     fn drop(&mut self) {
         let mut hlts = lock(&self.hlts.0);
         let Some(hlt) = hlts.iter_mut().find(|hlt| hlt.physical == self.physical) else {
@@ -47,6 +67,7 @@ impl Drop for RdpmcTrap {
         };
         hlt.holders -= 1;
         if hlt.holders == 0
+            && hlt.is_in_its_handler(&self.ram)
             && let Some(host) = self.ram.host(hlt.physical)
             && host.compare_exchange(1, HLT.into(), hlt.displaced.into())
         {
@@ -56,8 +77,9 @@ impl Drop for RdpmcTrap {
 }
 
 impl Cpu {
-    /// Plants the HLT at `handler`, the linear address of the guest's #GP handler, if that is mapped.
-    pub fn plant_trap(&self, handler: u64) -> Option<RdpmcTrap> {
+    /// Plants the HLT at `handler`, the linear address of the guest's handler for `vector`, if that
+    /// is mapped.
+    pub fn plant_trap(&self, vector: u8, handler: u64) -> Option<FaultTrap> {
         let (ram, planted) = (&self.engine.ram, &self.engine.planted_hlts);
         let physical = ram.translate(&self.state, handler)?;
         let host = ram.host(physical)?;
@@ -66,17 +88,18 @@ impl Cpu {
             hlts.retain(|hlt| hlt.holders != 0);
         }
         let index = hlts.iter().position(|hlt| hlt.physical == physical).unwrap_or_else(|| {
-            hlts.push(PlantedHlt { physical, displaced: HLT, holders: 0 });
+            let sequel = Sequel::default();
+            hlts.push(PlantedHlt { physical, vector, displaced: HLT, sequel, holders: 0 });
             hlts.len() - 1
         });
         let (hlt, byte) = (&mut hlts[index], host.load(1) as u8);
         if byte != HLT || hlt.holders == 0 {
-            hlt.displaced = byte;
+            (hlt.vector, hlt.displaced, hlt.sequel) = (vector, byte, sequel(ram, physical));
             host.store(1, HLT.into());
             ram.note_write(physical, 1);
         }
         hlt.holders += 1;
-        Some(RdpmcTrap { ram: ram.clone(), hlts: planted.clone(), physical })
+        Some(FaultTrap { ram: ram.clone(), hlts: planted.clone(), physical })
     }
 
     /// The guest's own byte at `linear`, if a HLT is planted there.
@@ -87,10 +110,11 @@ impl Cpu {
         hlt.map(|hlt| hlt.displaced)
     }
 
-    /// Whether a HLT is planted at `linear`, or lately was.
-    pub fn has_had_trap(&self, linear: u64) -> bool {
-        let physical = self.engine.ram.translate(&self.state, linear);
-        lock(&self.engine.planted_hlts.0).iter().any(|hlt| Some(hlt.physical) == physical)
+    /// The exception for which a HLT is planted at `linear`, or lately was.
+    pub fn trapped_vector(&self, linear: u64) -> Option<u8> {
+        let physical = self.engine.ram.translate(&self.state, linear)?;
+        let hlts = lock(&self.engine.planted_hlts.0);
+        hlts.iter().find(|hlt| hlt.physical == physical).map(|hlt| hlt.vector)
     }
 
     /// Whether the next instruction is RDPMC.
@@ -126,7 +150,7 @@ impl Core<'_> {
             return None;
         }
         let rip = self.state.rip.wrapping_sub(1);
-        let (displaced, is_planted) = {
+        let (displaced, vector) = {
             let hlts = lock(&self.planted_hlts.0);
             hlts.first()?;
             let physical = self.ram.translate(self.state, rip)?;
@@ -134,13 +158,22 @@ impl Core<'_> {
             // The HLT may have been taken out since it was fetched.
             let byte = self.ram.host(physical)?.load(1) as u8;
             let is_planted = byte == HLT && hlt.holders != 0;
-            (if is_planted { hlt.displaced } else { byte }, is_planted)
+            if is_planted { (hlt.displaced, Some(hlt.vector)) } else { (byte, None) }
         };
         if displaced == HLT {
             return None;
         }
         self.end_slice();
-        if is_planted && self.take_back_rdpmc_fault().is_some() {
+        let taken_back = match vector {
+            Some(Exception::GP) => self.take_back_rdpmc_fault(),
+            Some(Exception::SS) => self.take_back_stack_fault(),
+            _ => None,
+        };
+        if taken_back.is_some() {
+            // An interrupt that came first may have left records that end in the handler.
+            if self.pmu.is_recording() && !self.pmu.call_stack_mode() {
+                self.pmu.lbr_mut().clear();
+            }
             return Some(Ok(()));
         }
         let decoded =
@@ -173,10 +206,26 @@ impl Core<'_> {
         (self.state.rip, self.state.rflags, self.state.gpr[RSP]) = (rip, rflags, rsp);
         self.totals.stray_rdpmcs += 1;
         self.totals.pmu_accesses += 1;
-        // An interrupt that came first may have left records that end in the handler.
-        if self.pmu.is_recording() && !self.pmu.call_stack_mode() {
-            self.pmu.lbr_mut().clear();
+        Some(())
+    }
+
+    /// Returns to the 32-bit code in the #SS frame on the stack, if SYSRET gave it its SS. Intel's
+    /// makes that segment flat, and no access to it can fault.
+    fn take_back_stack_fault(&mut self) -> Option<()> {
+        let [error_code, rip, cs, rflags, rsp, ss] =
+            self.ram.peek_words(self.state, self.state.gpr[RSP])?;
+        let (cs, stack) = (cs as u16, self.state.sysret_stack());
+        if error_code != 0 || rpl(cs) != 3 || ss as u16 != stack.selector {
+            return None;
         }
+        let code = self.descriptor(cs).ok().filter(|code| !code.has(Segment::L))?;
+        if self.descriptor(stack.selector).ok()?.limit != stack.limit {
+            return None;
+        }
+        (self.state.segments[seg::CS], self.state.segments[seg::SS]) = (code, stack);
+        (self.state.rip, self.state.rflags, self.state.gpr[RSP]) = (rip, rflags, rsp);
+        // The engine so runs the instruction, which cannot then come back here for ever.
+        self.cast_shadow();
         Some(())
     }
 }
