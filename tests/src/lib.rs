@@ -18,6 +18,7 @@ mod binary;
 pub mod builtin;
 mod debian;
 pub mod fleet;
+pub mod hosts;
 mod kernel;
 mod loop_device;
 mod namespace;

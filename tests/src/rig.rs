@@ -49,7 +49,7 @@ pub fn run_on_hardware_kvm(
     script: &str,
 ) -> Result<Output, Missing> {
     if !has_hardware_kvm() {
-        return run_in_rig(scratch, kernel, "", script);
+        return run_in_rig(scratch, kernel, Host::default(), script);
     }
     tool("perf")?;
     let script = with_paths(perfvisor(), kernel, script);
@@ -60,11 +60,20 @@ fn with_paths(binary: &Path, kernel: &Kernel, script: &str) -> String {
     format!("PERFVISOR='{}' KERNEL='{}'\n{script}", binary.display(), kernel.image().display())
 }
 
-/// As [`run_on_hardware_kvm`], but always in the rig, which boots `kernel` with these `parameters`.
+/// How one rig differs from another.
+#[derive(Clone, Copy, Default)]
+pub struct Host {
+    /// For its kernel.
+    pub parameters: &'static str,
+    /// Whether its processor has a Zen 3's family and model, and not those of QEMU's own.
+    pub is_zen: bool,
+}
+
+/// As [`run_on_hardware_kvm`], but always in the rig, which boots `kernel` too.
 pub fn run_in_rig(
     scratch: &Scratch,
     kernel: &Kernel,
-    parameters: &str,
+    Host { parameters, is_zen }: Host,
     script: &str,
 ) -> Result<Output, Missing> {
     let (perf, image) = (tool("perf")?, kernel.image());
@@ -102,7 +111,9 @@ pub fn run_in_rig(
 
     let results = files.join("results.tar.gz");
     let run = Vm::with_process(Command::new(qemu))
-        .args("-accel tcg -cpu max -smp 2 -m 1536 -nodefaults -display none -no-reboot".split(' '))
+        .args("-accel tcg -smp 2 -m 1536 -nodefaults -display none -no-reboot".split(' '))
+        // QEMU is slow at copying by the byte, and at walking five levels of nested page tables.
+        .args(["-cpu", &format!("max,-erms,-la57{}", if is_zen { ",family=25,model=1" } else { "" })])
         // Time is counted in instructions, so the rig is a 1 GHz machine however loaded the host is.
         // By the real clock, serving the guest's timer tick would leave it no time to run.
         .args(["-icount", "shift=0,sleep=off"])

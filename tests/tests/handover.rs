@@ -3,9 +3,9 @@
 use perfvisor_tests::builtin::Stats;
 use perfvisor_tests::fleet::Folded;
 use perfvisor_tests::rig::{self, recorded, recording};
-use perfvisor_tests::{Kernel, Scratch, Series, Vm, need, perf, tool};
+use perfvisor_tests::{Kernel, Scratch, Series, Vm, hosts, need, perf, tool};
 
-const HAZARDS: [&str; 4] = ["read", "rdpmc", "gp", "debugger"];
+const HAZARDS: [&str; 5] = ["read", "rdpmc", "gp", "debugger", "sysret"];
 
 /// A guest's folder, with its programs and the script `guest.sh` in it.
 fn prepare(branch_rounds: u32, period: u32, hazards: &[&str], more: &str) -> Scratch {
@@ -104,7 +104,8 @@ fn linux_6_1_as_the_host_runs_guests_without_a_pmu_and_names_a_kernel_for_the_re
             "$PERFVISOR --accel kvm --kernel bare_metal --cmdline interrupts --stats-json stats.json",
         ),
     ];
-    need!(rig::run_in_rig(&scratch, &kernel, "clearcpuid=aes maxcpus=1", &script.concat()));
+    let host = rig::Host { parameters: "clearcpuid=aes maxcpus=1", ..rig::Host::default() };
+    need!(rig::run_in_rig(&scratch, &kernel, host, &script.concat()));
     let step = |name| recorded(scratch.path(), name);
     let doctor = step("doctor");
     let withheld = doctor.stdout().lines().any(|l| l.contains("withheld") && l.contains(" AES"));
@@ -121,13 +122,14 @@ fn linux_6_1_as_the_host_runs_guests_without_a_pmu_and_names_a_kernel_for_the_re
 }
 
 /// An XSAVES or XRSTORS of the LBRs in a native stretch ends the run with status 125.
-fn with_the_stand_in(series: Series, cpus: &str) {
+fn with_the_stand_in(series: Series, cpus: &str, answers: &str) {
     let (kernel, _) = (need!(Kernel::find(series)), need!(tool("perf")));
     let hazards = [HAZARDS.as_slice(), &["snapshot"]].concat();
     let scratch = prepare(1200, 1_000_003, &hazards, "");
     Vm::linux(&kernel)
         .args(["--accel", "stand-in", "--vpmu", "lbr", "--cpus", cpus])
         .args(["--stats-json", "stats.json"])
+        .env(hosts::ANSWERS, answers)
         .dir(scratch.path())
         .command(["sh", "guest.sh"])
         .run()
@@ -136,14 +138,16 @@ fn with_the_stand_in(series: Series, cpus: &str) {
     assert!(banner.contains("XSAVE Architectural LBR, "), "{banner}");
     assert!(stats.get("guest_xsaves") > stats.get("bursts"), "{stats}");
     assert!(stats.get("guest_xrstors") >= 50.0, "{stats}");
+    // Beside the real #SS, some were taken back.
+    assert!(answers != hosts::MILAN || stats.get("exits/other") > 1.0, "{stats}");
 }
 
 #[test]
 fn stand_in_with_linux_6_12() {
-    with_the_stand_in(Series::V6_12, "1");
+    with_the_stand_in(Series::V6_12, "1", hosts::MILAN);
 }
 
 #[test]
 fn stand_in_with_linux_6_1() {
-    with_the_stand_in(Series::V6_1, "2");
+    with_the_stand_in(Series::V6_1, "2", hosts::CASCADE_LAKE);
 }

@@ -32,7 +32,11 @@ fn report(out: &mut impl Write) -> io::Result<()> {
     let hidden = flaws::hidden(&flaws::host_report);
     if !hidden.is_empty() {
         let names = hidden.join(" ");
-        row(out, "hidden flaws", &format!("{names}: a guest's Linux will not mitigate them"))?;
+        row(
+            out,
+            "hidden flaws",
+            &format!("{names}: only a guest on a hardware KVM, with no PMU, mitigates them"),
+        )?;
     }
 
     writeln!(out, "\nEngine")?;
@@ -118,7 +122,7 @@ fn describe(out: &mut impl Write, host: &HostKvm) -> io::Result<()> {
     row(out, "XSAVES", xsaves)?;
     let faults = found.rdpmc == Outcome::Exception(Exception::GP);
     row(out, "RDPMC", either(faults, "raises #GP, which the engine takes back", "not caught"))?;
-    let controls = accel::kvm_defences(host).controls.to_string();
+    let controls = accel::kvm_defences(host, false).controls.to_string();
     row(out, "against Spectre", if controls.is_empty() { "no controls" } else { &controls })?;
     row(out, "watchpoints", either(found.runs_watchpoints, "work", "fire only in the engine"))?;
     row(out, "cost of an exit", &format!("{:.1} µs", found.round_trip.as_secs_f64() * 1e6))?;

@@ -34,7 +34,7 @@ pub fn run(bench: &mut Bench) -> Result<(), Missing> {
     });
     let script =
         format!("mount -t tracefs none /sys/kernel/tracing\n{}rm release", script.concat());
-    rig::run_in_rig(&scratch, &kernel, "", &script)?;
+    rig::run_in_rig(&scratch, &kernel, rig::Host::default(), &script)?;
 
     let [ours, theirs] = sides.map(|(name, _)| {
         let counts = perf::stat_count(&recorded(scratch.path(), name).success().stderr(), EVENT);

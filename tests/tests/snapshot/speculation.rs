@@ -1,23 +1,17 @@
 //! What Linux makes of the speculation controls of a KVM for which the engine stands in, and how they
 //! travel in a snapshot.
 
+use perfvisor_tests::hosts::{self, CASCADE_LAKE, MILAN, relabelled};
 use perfvisor_tests::rig::Archive;
 use perfvisor_tests::{Kernel, Missing, Running, Scratch, Series, need, perf, tool};
 
 use crate::support::{Saved, ctl, field, number, perfvisor, serve, stop};
 
-/// KVM's answers on a Cascade Lake under Linux 6.18, as the Firecracker project recorded them in
-/// `tests/data/cpu_template_helper/fingerprint_INTEL_CASCADELAKE_6.18host.json`. Linux lists that
-/// model as having Retbleed.
-const CASCADE_LAKE: &str = "intel bc000400 100d000 c0aa0eb retbleed";
-/// Made up: every control that `kvm_amd` lists, on a host with Retbleed.
-const AMD_WITH_RETBLEED: &str = "amd 8c000000 100d000 69 retbleed";
-
 const SPEC_CTRL: u64 = 0x48;
 const TSX_CTRL: u64 = 0x122;
 
 /// Boots Linux, which prints its log and its verdicts, and then sleeps.
-fn boot(scratch: &Scratch, answers: &str) -> Result<Running, Missing> {
+fn boot(scratch: &Scratch, pmu: &str, answers: &str) -> Result<Running, Missing> {
     let (kernel, busybox) = (Kernel::find(Series::V6_12)?, tool("busybox")?);
     let init = "#!/bin/busybox sh
         /bin/busybox --install -s /bin; mount -t sysfs sys /sys
@@ -28,9 +22,9 @@ fn boot(scratch: &Scratch, answers: &str) -> Result<Running, Missing> {
     archive.program("/bin/busybox", &busybox).unwrap();
     archive.finish().unwrap();
     let vm = perfvisor(scratch, "--accel stand-in --cpus 2 --memory 128M --initrd initrd")
-        .args(["--cmdline", "quiet cryptomgr.notests", "--kernel"])
+        .args(["--vpmu", pmu, "--cmdline", "quiet cryptomgr.notests", "--kernel"])
         .arg(kernel.image());
-    let mut vm = serve(scratch, vm.env("PERFVISOR_TEST_KVM_ANSWERS", answers));
+    let mut vm = serve(scratch, vm.env(hosts::ANSWERS, answers));
     vm.wait_for("that is all");
     Ok(vm)
 }
@@ -60,7 +54,7 @@ fn controls(scratch: &Scratch) -> Vec<[u64; 2]> {
 fn an_eibrs_hosts_guest_has_the_defences_that_it_reports_and_a_snapshot_keeps_them() {
     const IBRS_ON_AND_TSX_OFF: [[u64; 2]; 2] = [[1, 3]; 2];
     let scratch = Scratch::new();
-    let vm = need!(boot(&scratch, CASCADE_LAKE));
+    let vm = need!(boot(&scratch, "lbr", CASCADE_LAKE));
     assert_eq!(controls(&scratch), IBRS_ON_AND_TSX_OFF);
     let console = stop(vm);
     println!("{}", &console[console.find("gather_data_sampling:").unwrap_or(0)..]);
@@ -89,5 +83,25 @@ fn an_amd_hosts_guest_neither_denies_retbleed_nor_takes_ibrs_for_its_cure() {
         "spectre_v2:Mitigation: Retpolines; IBPB: conditional",
         "spec_store_bypass:Mitigation: Speculative Store Bypass disabled via prctl",
     ];
-    assert_says(&stop(need!(boot(&scratch, AMD_WITH_RETBLEED))), &verdicts);
+    let zen_2 = relabelled(MILAN, 0x83_0F10, "10a=69 retbleed");
+    assert_says(&stop(need!(boot(&scratch, "lbr", &zen_2))), &verdicts);
+}
+
+#[test]
+fn a_guest_that_knew_its_host_keeps_that_identity_and_the_user_is_told_where_it_is_wrong() {
+    let (scratch, answers) = (Scratch::new(), format!("{MILAN} 8b=a0011de"));
+    let vm = need!(boot(&scratch, "off", &answers));
+    ctl(&scratch, "snapshot linux").success();
+    assert_says(&stop(vm), &["spec_rstack_overflow:Mitigation: Safe RET"]);
+
+    for (accel, is_told) in [("stand-in", false), ("soft", true)] {
+        let vm = perfvisor(&scratch, &format!("--restore linux --accel {accel}"));
+        let vm = serve(&scratch, vm.env(hosts::ANSWERS, &answers));
+        ctl(&scratch, "snapshot again").success();
+        let mut machine = Saved::read(scratch.join("again")).states("machine").remove(0);
+        assert_eq!(number(&mut machine, "microcode"), 0xA00_11DE);
+        vm.signal(rustix::process::Signal::TERM);
+        let run = vm.wait();
+        assert_eq!(run.stderr().contains("the processor that it booted on"), is_told, "{run}");
+    }
 }

@@ -1,12 +1,12 @@
 //! What a guest is told of the CPU's speculation flaws, and the controls that it gets against them.
 //!
 //! Its code runs on the host's processor under every accelerator, so it has the host's flaws. Linux
-//! knows some of those only by the vendor and model, which the guest is not shown.
+//! knows some of those only by the vendor and model, which not every guest can be shown.
 
 use std::fs;
 use std::path::Path;
 
-use cpuid::{CpuidTable, SpeculationControls};
+use cpuid::{CpuidTable, Identity, SpeculationControls};
 use executor::bits::arch_capabilities::{IBRS_ALL, IF_PSCHANGE_MC_NO, RDCL_NO, RSBA, TSX_CTRL};
 
 /// Each of the host's files in sysfs, what it says of a sound processor, and the bits for that.
@@ -25,21 +25,41 @@ const FROM_THE_HOST: [(&str, &str, u64); 9] = [
 const DESCRIPTIONS: u64 = 1 << 3 | 1 << 17 | 1 << 19 | 1 << 28;
 
 /// The flaws that no flag can tell Linux of, by their files in sysfs.
-const KNOWN_BY_MODEL: [&str; 5] =
-    ["gather_data_sampling", "mmio_stale_data", "spec_rstack_overflow", "srbds", "tsa"];
+const KNOWN_BY_MODEL: [&str; 6] = [
+    "gather_data_sampling",
+    "mmio_stale_data",
+    "reg_file_data_sampling",
+    "spec_rstack_overflow",
+    "srbds",
+    "tsa",
+];
 
 /// What the host's kernel says of a flaw, given its file's name. It is empty if there is no such file.
 pub type Report<'a> = &'a dyn Fn(&str) -> String;
 
 pub fn host_report(name: &str) -> String {
-    let folder = Path::new("/sys/devices/system/cpu/vulnerabilities");
-    fs::read_to_string(folder.join(name)).unwrap_or_default()
+    fs::read_to_string(Path::new(link::FLAWS_FOLDER).join(name)).unwrap_or_default()
 }
 
-/// The host's flaws that a guest's Linux will neither report nor mitigate.
+/// The name and text of each of the host's files.
+pub fn host_verdicts() -> Vec<(String, String)> {
+    let files = fs::read_dir(link::FLAWS_FOLDER).into_iter().flatten().flatten();
+    let names = files.filter_map(|file| file.file_name().into_string().ok());
+    names.map(|name| (name.clone(), host_report(&name))).filter(|it| !it.1.is_empty()).collect()
+}
+
+/// The host's flaws that a guest's Linux may not know of, unless it is shown the host's processor.
 pub fn hidden(report: Report) -> Vec<&'static str> {
     let is_affected = |name: &&str| !report(name).is_empty() && !is_sound(report, name, "");
     KNOWN_BY_MODEL.into_iter().filter(is_affected).collect()
+}
+
+/// The host's processor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Processor {
+    pub identity: Identity,
+    /// IA32_BIOS_SIGN_ID.
+    pub microcode: u64,
 }
 
 /// What an accelerator can truthfully show a guest.
@@ -48,6 +68,8 @@ pub struct Defences {
     pub controls: SpeculationControls,
     /// IA32_ARCH_CAPABILITIES.
     pub capabilities: u64,
+    /// Present if the guest is to know it, and so choose its own work-arounds and mitigations.
+    pub host: Option<Processor>,
 }
 
 impl Defences {
@@ -58,14 +80,17 @@ impl Defences {
         let by_design = RDCL_NO | IF_PSCHANGE_MC_NO;
         let sound = FROM_THE_HOST.iter().filter(|flaw| is_sound(report, flaw.0, flaw.1));
         let capabilities = sound.fold(by_design, |all, flaw| all | flaw.2) | retbleed(report);
-        Self { controls: SpeculationControls::default(), capabilities }
+        Self { controls: SpeculationControls::default(), capabilities, host: None }
     }
 
     /// For a guest on a hardware KVM, which has `listed` these.
     pub fn under_kvm(listed: Self, is_amd: bool, report: Report) -> Self {
         let known = immunities() | DESCRIPTIONS | IBRS_ALL | RSBA | TSX_CTRL;
-        let mut offer =
-            Self { capabilities: listed.capabilities & known | retbleed(report), ..listed };
+        let mut offer = Self { capabilities: listed.capabilities & known, ..listed };
+        if offer.host.is_some() {
+            return offer;
+        }
+        offer.capabilities |= retbleed(report);
         // Linux would take IBRS for a mitigation of Retbleed, which it is only on Intel's processors.
         if is_amd && offer.capabilities & RSBA != 0 {
             offer.controls = offer.controls.without_ibrs();
@@ -79,25 +104,14 @@ impl Defences {
         if has_ibrs { self.capabilities } else { self.capabilities & !IBRS_ALL }
     }
 
+    /// Whether a guest with this table knows the host's processor.
+    pub fn host_is_shown_by(self, table: &CpuidTable) -> bool {
+        self.host.is_some_and(|host| host.identity.is_shown_by(table))
+    }
+
     /// The bits of a guest's IA32_ARCH_CAPABILITIES that deny a flaw which these do not.
     pub fn exposures(self, told: u64) -> u64 {
         told & !self.capabilities & (immunities() | IBRS_ALL) | !told & self.capabilities & RSBA
-    }
-
-    /// A KVM's answers as a test gives them: the vendor, then leaf 7's EDX, leaf 0x80000008's EBX and
-    /// IA32_ARCH_CAPABILITIES in hexadecimal, then the files of the flaws that its host has.
-    #[cfg(feature = "testing")]
-    pub fn from_answers(text: &str) -> Self {
-        let words: Vec<_> = text.split(' ').collect();
-        let number = |index: usize| u64::from_str_radix(words[index], 16).expect("a number");
-        let controls = SpeculationControls::reported_by(|leaf, subleaf| cpuid::Registers {
-            edx: if (leaf, subleaf) == (7, 0) { number(1) as u32 } else { 0 },
-            ebx: if leaf == 0x8000_0008 { number(2) as u32 } else { 0 },
-            ..Default::default()
-        });
-        let report =
-            |name: &str| if words.contains(&name) { "Vulnerable" } else { "Not affected" }.into();
-        Self::under_kvm(Self { controls, capabilities: number(3) }, words[0] == "amd", &report)
     }
 }
 
@@ -146,7 +160,8 @@ mod tests {
         const XAPIC_DISABLE_STATUS: u64 = 1 << 21;
         let all = Registers { ebx: u32::MAX, edx: u32::MAX, ..Registers::default() };
         let controls = SpeculationControls::reported_by(|_, _| all);
-        let listed = Defences { controls, capabilities: IBRS_ALL | XAPIC_DISABLE_STATUS };
+        let listed =
+            Defences { controls, capabilities: IBRS_ALL | XAPIC_DISABLE_STATUS, host: None };
         let shown = |is_amd, report: Report| {
             let offer = Defences::under_kvm(listed, is_amd, report);
             let model = CpuModel::new(PmuModel::default(), 1, 1_000_000, Features::baseline());
@@ -160,7 +175,8 @@ mod tests {
 
     #[test]
     fn a_guest_is_exposed_only_by_what_it_was_told_not_to_fear() {
-        let host = Defences { controls: Default::default(), capabilities: RDCL_NO | RSBA };
+        let host =
+            Defences { controls: Default::default(), capabilities: RDCL_NO | RSBA, host: None };
         assert_eq!(host.exposures(RSBA | TSX_CTRL | DESCRIPTIONS), 0);
         assert_eq!(host.exposures(RDCL_NO | IBRS_ALL), IBRS_ALL | RSBA);
     }

@@ -1,5 +1,7 @@
 //! The ways of executing a machine's instructions, and how each makes a vCPU's executors.
 
+#[cfg(feature = "testing")]
+mod answers;
 mod choice;
 pub mod flaws;
 pub mod trial;
@@ -18,7 +20,7 @@ use sandbox::Role;
 use sync::lock;
 
 pub use self::choice::{Choice, select};
-use self::flaws::{Defences, host_report};
+use self::flaws::{Defences, Processor, host_report};
 use crate::vcpu::{MakeRunner, VcpuPlatform};
 
 /// A way of executing a whole machine.
@@ -49,13 +51,14 @@ impl Accelerator {
         }
     }
 
-    /// What it can show the guest against the processor's flaws.
-    pub fn defences(&self) -> Defences {
+    /// What it can show the guest against the processor's flaws, given whether that guest can be
+    /// told which processor it is.
+    pub fn defences(&self, may_show_host: bool) -> Defences {
         match self {
-            Self::Kvm { host, .. } => kvm_defences(host),
+            Self::Kvm { host, .. } => kvm_defences(host, may_show_host),
             #[cfg(feature = "testing")]
-            Self::StandIn(_) if let Ok(answers) = std::env::var("PERFVISOR_TEST_KVM_ANSWERS") => {
-                Defences::from_answers(&answers)
+            Self::StandIn(_) if let Some(answers) = answers::Answers::from_environment() => {
+                answers.defences(may_show_host)
             }
             _ => Defences::without_kvm(&host_report),
         }
@@ -64,7 +67,7 @@ impl Accelerator {
     /// Gives effect to as many of the guest's speculation controls as it can.
     pub fn enforce(&self, guest: &Speculation) -> Result<()> {
         let Self::Kvm { host, vm, .. } = self else { return Ok(()) };
-        let Defences { controls, capabilities } = kvm_defences(host);
+        let Defences { controls, capabilities, .. } = kvm_defences(host, true);
         vm.keep_speculation_msrs(guest.msrs_within(&Speculation::new(controls, capabilities)))
     }
 
@@ -83,13 +86,13 @@ impl Accelerator {
         matches!(self, Self::Kvm { host, .. } if !host.findings.native_ring_0)
     }
 
-    /// What Linux must be told, beyond what CPUID says, to run under it.
-    pub fn linux_parameter(&self) -> Option<&'static str> {
+    /// Whether the guest's SYSRET runs on a processor of AMD's, which leaves a null SS unusable.
+    pub fn has_amd_sysret(&self) -> bool {
         match self {
-            // AMD's SYSRET leaves a null SS unusable. With no vDSO a 32-bit program uses INT 0x80,
-            // from which Linux returns by IRET.
-            Self::Kvm { host, .. } if host.is_amd() => Some("vdso32=0"),
-            _ => None,
+            Self::Kvm { host, .. } => host.is_amd() && host.findings.native_ring_0,
+            #[cfg(feature = "testing")]
+            Self::StandIn(_) => answers::Answers::from_environment().is_some_and(|it| it.is_amd()),
+            _ => false,
         }
     }
 
@@ -114,13 +117,17 @@ impl Accelerator {
         cpuid: &CpuidTable,
         platform: &VcpuPlatform,
     ) -> Result<Box<dyn Runner<VcpuPlatform>>> {
+        let hides_amd_sysret = self.has_amd_sysret() && !cpuid.is_amd();
         Ok(match self {
             Self::Soft => Box::new(EngineAlone),
             #[cfg(feature = "testing")]
             Self::StandIn(mode) => {
                 let round_trip = std::time::Duration::from_micros(5);
-                let native = handover::StandIn::new(cpu.engine.twin(), false);
-                let settings = Settings::new(*mode, platform.clock(), round_trip);
+                let native = handover::StandIn::new(cpu.engine.twin(), self.has_amd_sysret());
+                let settings = Settings {
+                    hides_amd_sysret,
+                    ..Settings::new(*mode, platform.clock(), round_trip)
+                };
                 Box::new(Handover::new(Box::new(native), cpu, settings, round_trip))
             }
             Self::Process { host, zygotes, mode } => {
@@ -140,6 +147,7 @@ impl Accelerator {
                 let settings = Settings {
                     emulates_ring_0: !host.findings.native_ring_0,
                     misses_breakpoints: !host.findings.runs_watchpoints,
+                    hides_amd_sysret,
                     ..Settings::new(*mode, platform.clock(), host.findings.round_trip)
                 };
                 Box::new(Handover::new(Box::new(native), cpu, settings, host.findings.round_trip))
@@ -149,10 +157,13 @@ impl Accelerator {
 }
 
 /// As [`Accelerator::defences`], for a KVM.
-pub fn kvm_defences(host: &HostKvm) -> Defences {
+pub fn kvm_defences(host: &HostKvm, may_show_host: bool) -> Defences {
     let (controls, capabilities) = match host.findings.native_ring_0 {
         true => (host.speculation_controls, host.arch_capabilities()),
         false => (Default::default(), host.arch_capabilities() & !TSX_CTRL),
     };
-    Defences::under_kvm(Defences { controls, capabilities }, host.is_amd(), &host_report)
+    let identity = host.identity.filter(|_| may_show_host && host.findings.native_ring_0);
+    let processor = identity.map(|identity| Processor { identity, microcode: host.microcode() });
+    let listed = Defences { controls, capabilities, host: processor };
+    Defences::under_kvm(listed, host.is_amd(), &host_report)
 }

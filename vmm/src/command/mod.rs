@@ -156,6 +156,7 @@ pub fn run(
     let mut attachments = Attachments { ports, ..Attachments::default() };
     let link = Some(attachments.offered_link.clone());
     let mut instance = Instance::boot(config, Boot { kernel, initrd, cmdline }, link)?;
+    job.host_flaws = instance.machine.unknown_flaws();
     let recording = destination.as_ref().map(|to| to.begin(&mut job, &instance.machine, &modules));
     let recording = recording.transpose()?;
     attachments.recorder = recording.as_ref().map(record::Recording::recorder);

@@ -39,23 +39,33 @@ impl Machine {
         let calibration = Calibration::start();
         let guest = Guest::of(&boot.kernel);
         let choice = accel::select(&spec, guest, &|_| Ok(()))?;
-        let parameter = choice.accelerator.linux_parameter().filter(|_| guest == Guest::Linux);
-        if let Some(parameter) = parameter {
-            boot.cmdline = format!("{parameter} {}", boot.cmdline);
-        }
-        let loaded = boot::load(boot, &spec, &choice.ram)?;
-        let resources = Resources::new(choice, calibration.finish());
+        let is_linux = guest == Guest::Linux;
+        let defences = choice.accelerator.defences(is_linux && !spec.vpmu.model.has_counters());
+        let (loaded, clock) = if defences.host.is_some_and(|host| host.identity.is_amd()) {
+            // Linux reads the TSC's rate from CPUID only on Intel's processors.
+            let clock = calibration.finish();
+            boot.cmdline = format!("tsc_early_khz={} {}", clock.khz(), boot.cmdline);
+            (boot::load(boot, &spec, &choice.ram)?, clock)
+        } else {
+            if is_linux && choice.accelerator.has_amd_sysret() {
+                // With no vDSO a 32-bit program uses INT 0x80. KVM would have to emulate its SYSENTER.
+                boot.cmdline = format!("vdso32=0 {}", boot.cmdline);
+            }
+            (boot::load(boot, &spec, &choice.ram)?, calibration.finish())
+        };
+        let resources = Resources::new(choice, clock);
         let (tsc_khz, features) =
             (resources.clock.khz(), spec.offer(resources.accelerator.features()));
-        let defences = resources.accelerator.defences();
         let model = CpuModel::new(spec.vpmu.model, spec.cpus, tsc_khz, features)
-            .with_speculation_controls(defences.controls);
+            .with_speculation_controls(defences.controls)
+            .with_identity(defences.host.map(|host| host.identity));
         let cpuid = spec.cpuid.table(&model)?;
         let blueprint = Blueprint {
             guest,
             panic_signal: loaded.panic_signal,
             pmu: *model.pmu(),
             arch_capabilities: defences.capabilities_with(&cpuid),
+            microcode: defences.host.map(|host| host.microcode),
             cpuid: cpuid.into(),
             tsc_khz,
             spec,

@@ -27,7 +27,7 @@ pub use run::Console;
 pub use save::Snapshot;
 
 use self::event_loop::SignalHandler;
-use crate::accel::Accelerator;
+use crate::accel::{Accelerator, flaws};
 use crate::board::{Board, Stopper};
 use crate::boot::Guest;
 use crate::host::console::Spool;
@@ -109,6 +109,13 @@ impl Machine {
     /// Whether guest code runs on the host's processor, where no branch needs recording.
     pub fn runs_natively(&self) -> bool {
         self.accelerator.runs_natively()
+    }
+
+    /// What the guest cannot know of the processor's flaws, unless it is shown that processor.
+    pub fn unknown_flaws(&self) -> Option<link::HostFlaws> {
+        let is_known = self.accelerator.defences(true).host_is_shown_by(&self.blueprint.cpuid);
+        let runs_kernel = self.accelerator.is_kvm();
+        (!is_known).then(|| link::HostFlaws { verdicts: flaws::host_verdicts(), runs_kernel })
     }
 
     /// A handle with which any thread can end the run.

@@ -19,7 +19,7 @@ use crate::accel;
 use crate::board::Generation;
 use crate::boot::Guest;
 use crate::spec::MachineSpec;
-use crate::vcpu::{Msrs, Restored};
+use crate::vcpu::Restored;
 
 impl Machine {
     /// The machine in `file`, ready to run on. `local` gives what belongs to this host, and
@@ -36,9 +36,8 @@ impl Machine {
         let mut sections = Sections::from(reader.state()?);
         let blueprint = Blueprint::restore(&mut sections, local)?;
         let ClockState { tsc } = sections.decode()?;
-        let msrs = Msrs::new(&blueprint.pmu, blueprint.arch_capabilities);
         let read_vcpu = |index| {
-            let (msrs, speculation) = (msrs.clone(), blueprint.speculation());
+            let (msrs, speculation) = (blueprint.msrs(), blueprint.speculation());
             Restored::read(&mut sections, &blueprint.cpuid, &blueprint.pmu, msrs, speculation)
                 .with_context(|| format!("in vCPU {index}"))
         };
@@ -106,7 +105,14 @@ impl Resources {
             Ok(())
         };
         let choice = accel::select(&blueprint.spec, blueprint.guest, &suits)?;
-        let defences = choice.accelerator.defences();
+        let was_shown_its_host = blueprint.microcode.is_some();
+        let defences = choice.accelerator.defences(was_shown_its_host);
+        if was_shown_its_host && !defences.host_is_shown_by(&blueprint.cpuid) {
+            log::warn!(
+                "the guest chose its mitigations for the processor that it booted on, and does not \
+                 run directly on such a one here"
+            );
+        }
         let idle = SpeculationControls::shown_by(&blueprint.cpuid).without(defences.controls);
         if !idle.is_empty() {
             log::warn!(

@@ -18,7 +18,7 @@ use super::{Blueprint, Machine, Start};
 use crate::board::{Board, Doorbell, Stopper};
 use crate::ending::Ending;
 use crate::host::console::Spool;
-use crate::vcpu::{Msrs, Observers, Vcpu, VcpuPlatform, spawn_pool};
+use crate::vcpu::{Observers, Vcpu, VcpuPlatform, spawn_pool};
 
 /// The host's end of the serial port.
 pub struct Console {
@@ -111,9 +111,9 @@ impl Machine {
             }
         });
 
-        let Blueprint { spec, pmu, cpuid, arch_capabilities, .. } = &*self.blueprint;
+        let Blueprint { spec, pmu, cpuid, .. } = &*self.blueprint;
         let shared = engine::Shared::new(ram);
-        let msrs = Msrs::new(pmu, *arch_capabilities);
+        let msrs = self.blueprint.msrs();
         let speculation = self.blueprint.speculation();
         let mut entry = match &self.start {
             Start::Boot(entry) => Some(CpuState::clone(entry)),

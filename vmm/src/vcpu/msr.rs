@@ -1,6 +1,6 @@
 //! The MSRs that only hold a value: identification, MTRRs and machine checks. Any other raises #GP.
 
-use cpuid::{PHYSICAL_ADDRESS_BITS, PmuModel};
+use cpuid::{CpuidTable, PHYSICAL_ADDRESS_BITS, PmuModel};
 use vpmu::GeneralProtection;
 
 use crate::layout::DEVICE_HOLE;
@@ -17,9 +17,14 @@ const IA32_MISC_ENABLE: u32 = 0x1A0;
 const IA32_MTRR_PHYSBASE0: u32 = 0x200;
 const IA32_MTRR_PHYSMASK7: u32 = 0x20F;
 const IA32_MTRR_DEF_TYPE: u32 = 0x2FF;
+const AMD_SYSCFG: u32 = 0xC001_0010;
+const AMD_HWCR: u32 = 0xC001_0015;
+const AMD_NB_CFG: u32 = 0xC001_001F;
+const AMD_MMIO_CFG_BASE: u32 = 0xC001_0058;
 
 const FEATURE_CONTROL_LOCK: u64 = 1 << 0;
 const MICROCODE_REVISION: u64 = 1 << 32;
+const HWCR_TSC_FREQ_SEL: u64 = 1 << 24;
 const MCG_STATUS_BITS: u64 = 0b111;
 
 const MISC_FAST_STRINGS: u64 = 1 << 0;
@@ -42,6 +47,8 @@ const WRITE_BACK: u64 = 6;
 #[derive(Clone, Debug)]
 pub struct Msrs {
     arch_capabilities: u64,
+    microcode: u64,
+    is_amd: bool,
     misc_enable: u64,
     mcg_status: u64,
     mtrr_def_type: u64,
@@ -60,6 +67,8 @@ impl Msrs {
             DEVICE_HOLE.start.wrapping_sub(DEVICE_HOLE.end) & MTRR_ADDRESS | MTRR_ENABLE;
         Self {
             arch_capabilities,
+            microcode: MICROCODE_REVISION,
+            is_amd: false,
             misc_enable: MISC_FAST_STRINGS | MISC_BTS_UNAVAILABLE | pebs | perfmon,
             mcg_status: 0,
             mtrr_def_type: MTRR_ENABLE | WRITE_BACK,
@@ -67,12 +76,20 @@ impl Msrs {
         }
     }
 
+    /// For the processor that `cpuid` shows. A real one has its host's IA32_BIOS_SIGN_ID, by which
+    /// Linux tells which of its errata are mended.
+    pub fn of_processor(self, cpuid: &CpuidTable, microcode: Option<u64>) -> Self {
+        Self { microcode: microcode.unwrap_or(self.microcode), is_amd: cpuid.is_amd(), ..self }
+    }
+
     pub fn read(&self, msr: u32) -> Result<u64, GeneralProtection> {
         Ok(match msr {
             // No CPUID faulting, no turbo ratios, and no machine-check banks.
             IA32_PLATFORM_ID | MSR_PLATFORM_INFO | IA32_MCG_CAP => 0,
             IA32_FEATURE_CONTROL => FEATURE_CONTROL_LOCK,
-            IA32_BIOS_SIGN_ID => MICROCODE_REVISION,
+            IA32_BIOS_SIGN_ID => self.microcode,
+            AMD_SYSCFG | AMD_NB_CFG | AMD_MMIO_CFG_BASE if self.is_amd => 0,
+            AMD_HWCR if self.is_amd => HWCR_TSC_FREQ_SEL,
             IA32_MTRRCAP => MTRRCAP_WC | VARIABLE_MTRRS as u64,
             IA32_ARCH_CAPABILITIES => self.arch_capabilities,
             IA32_MCG_STATUS => self.mcg_status,
@@ -99,6 +116,8 @@ impl Msrs {
         let (register, allowed) = match msr {
             // Software clears it, and CPUID then loads the revision again.
             IA32_BIOS_SIGN_ID => return Ok(()),
+            // Linux asks for extended PCI configuration through ports, and then uses ECAM.
+            AMD_NB_CFG if self.is_amd => return Ok(()),
             // A write to its read-only bits is ignored.
             IA32_MISC_ENABLE => {
                 self.misc_enable = self.misc_enable & !MISC_WRITABLE | value & MISC_WRITABLE;

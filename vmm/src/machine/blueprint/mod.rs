@@ -14,6 +14,7 @@ use snapshot::{Section, Sections};
 use self::state::{CpuidState, DiskState, GuestState, MachineState, PmuState, ProfilerState};
 use crate::boot::{Guest, PanicSignal};
 use crate::spec::{MachineSpec, PmuConfig, parse_cpus};
+use crate::vcpu::Msrs;
 
 /// KVM takes 256 leaves.
 const MOST_LEAVES: usize = 1024;
@@ -27,6 +28,8 @@ pub struct Blueprint {
     pub pmu: PmuModel,
     pub cpuid: Arc<CpuidTable>,
     pub arch_capabilities: u64,
+    /// The IA32_BIOS_SIGN_ID of the host that it booted on, if it was shown that host's processor.
+    pub microcode: Option<u64>,
     pub tsc_khz: u32,
 }
 
@@ -49,6 +52,7 @@ impl Blueprint {
             },
             panics_by_warm_reset: self.panic_signal == PanicSignal::WarmReset,
             arch_capabilities: self.arch_capabilities,
+            microcode: self.microcode,
             tsc_khz: self.tsc_khz,
         };
         let live = Live::at_reset(0);
@@ -107,8 +111,14 @@ impl Blueprint {
             pmu,
             cpuid: table.into(),
             arch_capabilities: machine.arch_capabilities,
+            microcode: machine.microcode,
             tsc_khz: machine.tsc_khz,
         })
+    }
+
+    /// A new vCPU's MSRs that only hold a value.
+    pub fn msrs(&self) -> Msrs {
+        Msrs::new(&self.pmu, self.arch_capabilities).of_processor(&self.cpuid, self.microcode)
     }
 
     /// A new vCPU's speculation controls.
@@ -186,6 +196,7 @@ mod tests {
             pmu: *model.pmu(),
             cpuid: spec.cpuid.table(&model).unwrap().into(),
             arch_capabilities: 1,
+            microcode: None,
             tsc_khz: 2_000_000,
             spec,
         }

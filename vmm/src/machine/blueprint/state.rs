@@ -24,6 +24,9 @@ pub struct MachineState {
     pub guest: GuestState,
     pub panics_by_warm_reset: bool,
     pub arch_capabilities: u64,
+    /// Only a guest that is shown a real processor has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub microcode: Option<u64>,
     pub tsc_khz: u32,
 }
 

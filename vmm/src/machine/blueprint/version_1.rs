@@ -79,6 +79,7 @@ pub fn read_machine(section: &Section) -> Result<MachineState> {
         guest: old.guest,
         panics_by_warm_reset: old.panics_by_warm_reset,
         arch_capabilities: old.arch_capabilities,
+        microcode: None,
         tsc_khz: old.tsc_khz,
     })
 }

@@ -1,0 +1,138 @@
+//! What Linux says of the processor's flaws, and does about them, on each kind of host.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use perfvisor_tests::hosts::{self, CASCADE_LAKE, MILAN, relabelled};
+use perfvisor_tests::rig::{self, recorded, recording};
+use perfvisor_tests::{Kernel, Missing, Output, Scratch, Series, Vm, need, perf};
+
+const FOLDER: &str = "/sys/devices/system/cpu/vulnerabilities";
+const SOUND: &str = "Not affected";
+
+/// A guest's folder. Its script also runs 32-bit code, which each vendor's kernel enters differently.
+fn prepare() -> Scratch {
+    let scratch = Scratch::new();
+    scratch.compile("hazards.c", &["-O1"]);
+    scratch.compile(
+        "compat.c",
+        &["-m32", "-O1", "-nostdlib", "-static", "-fno-pie", "-fno-stack-protector"],
+    );
+    let script = format!(
+        "set -e; ./hazards sysret; ./compat; dmesg; grep -r . {FOLDER}
+         grep -h . /sys/devices/system/clocksource/*/current_clocksource | sed 's/^/clock /'"
+    );
+    scratch.write("guest.sh", script);
+    scratch
+}
+
+/// Boots on the stand-in for a KVM that gives these `answers`.
+fn boot(series: Series, answers: &str) -> Result<Output, Missing> {
+    let (kernel, scratch) = (Kernel::find(series)?, prepare());
+    let vm = Vm::linux(&kernel).args(["--accel", "stand-in", "--cpus", "2", "--memory", "256M"]);
+    let run = vm.env(hosts::ANSWERS, answers).dir(scratch.path()).command(["sh", "guest.sh"]).run();
+    Ok(Output::clone(&run))
+}
+
+/// Checks the rest of what `guest.sh` printed, and returns the verdict on each flaw.
+#[track_caller]
+fn verdicts(run: &Output) -> BTreeMap<String, String> {
+    run.success().stdout_has("32 bits\n").stdout_has("clock tsc");
+    // That is a pointer to the manual, for a host with no microcode against SRSO.
+    perf::assert_clean_log(&run.stdout().replace("WARNING: See https://kernel.org/doc/", ""));
+    assert!(!run.stdout().contains("Firmware Bug"), "{run}");
+    listed(run)
+}
+
+fn listed(run: &Output) -> BTreeMap<String, String> {
+    let stdout = run.stdout();
+    let files = stdout.lines().filter_map(|line| line.strip_prefix(FOLDER)?[1..].split_once(':'));
+    files.map(|(name, verdict)| (name.into(), verdict.into())).collect()
+}
+
+/// Asserts that each of `flaws` has a verdict that starts so, and that every other is denied.
+#[track_caller]
+fn assert_has_just(verdicts: &BTreeMap<String, String>, flaws: &[(&str, &str)]) {
+    let admitted: Vec<_> = verdicts.iter().filter(|it| it.1 != SOUND).collect();
+    let agrees = |((name, verdict), flaw): (&(&String, &String), &(&str, &str))| {
+        *name == flaw.0 && verdict.to_lowercase().starts_with(&flaw.1.to_lowercase())
+    };
+    assert!(
+        admitted.len() == flaws.len() && admitted.iter().zip(flaws).all(agrees),
+        "{verdicts:#?}"
+    );
+}
+
+/// Its KVM says that the microcode has mended GDS, for which Linux's own KVM tells a guest so too.
+#[test]
+fn a_cascade_lakes_guest_mitigates_each_of_its_flaws() {
+    let flaws = [
+        ("indirect_target_selection", "Mitigation: Aligned branch/return thunks"),
+        ("mmio_stale_data", "Mitigation: Clear CPU buffers"),
+        ("retbleed", "Mitigation: Enhanced IBRS"),
+        ("spec_store_bypass", "Mitigation: Speculative Store Bypass disabled via prctl"),
+        ("spectre_v1", "Mitigation"),
+        ("spectre_v2", "Mitigation: Enhanced / Automatic IBRS; IBPB: conditional"),
+        ("tsx_async_abort", "Mitigation: TSX disabled"),
+    ];
+    assert_has_just(&verdicts(&need!(boot(Series::V6_12, CASCADE_LAKE))), &flaws);
+}
+
+#[test]
+fn a_zen_3s_guest_mitigates_each_of_its_flaws() {
+    let flaws = [
+        ("spec_rstack_overflow", "Mitigation: Safe RET"),
+        ("spec_store_bypass", "Mitigation: Speculative Store Bypass disabled via prctl"),
+        ("spectre_v1", "Mitigation"),
+        ("spectre_v2", "Mitigation: Retpolines; IBPB: conditional; IBRS_FW"),
+        ("tsa", "Mitigation: Clear CPU buffers"),
+    ];
+    for series in [Series::V6_12, Series::V6_1] {
+        let run = need!(boot(series, MILAN));
+        assert_has_just(&verdicts(run.stdout_has("TSC deadline timer available")), &flaws);
+    }
+}
+
+/// These answers are made up but for the signatures, by which Linux picks the MSRs that it touches.
+#[test]
+fn other_models_boot_cleanly_and_admit_a_flaw_that_only_their_model_tells() {
+    let hosts = [
+        (relabelled(MILAN, 0x80_0F12, ""), "retbleed"),
+        (relabelled(MILAN, 0x83_0F10, ""), "retbleed"),
+        (relabelled(MILAN, 0xA1_0F11, ""), "spec_rstack_overflow"),
+        (relabelled(MILAN, 0xB0_0F21, "8b=b00215a"), "tsa"),
+        (relabelled(CASCADE_LAKE, 0x9_06E9, "10a=c"), "srbds"),
+        (relabelled(CASCADE_LAKE, 0x6_06A6, "10a=16b"), "gather_data_sampling"),
+        (relabelled(CASCADE_LAKE, 0x9_0672, "10a=16b"), "reg_file_data_sampling"),
+    ];
+    for (answers, flaw) in hosts {
+        let run = need!(boot(Series::V6_12, &answers));
+        assert_ne!(verdicts(&run)[flaw], SOUND, "{answers}");
+        assert!(!run.stdout().contains("RDSEED32 is broken"), "{run}");
+    }
+}
+
+#[test]
+fn kvm_amd_runs_a_guest_that_knows_its_zen() {
+    let (kernel, scratch) = (need!(Kernel::find(Series::V6_12)), prepare());
+    let vm = "$PERFVISOR --accel kvm --cpus 2 --memory 256M --kernel $KERNEL --console vm.console -- sh guest.sh";
+    let host = rig::Host { is_zen: true, ..rig::Host::default() };
+    need!(rig::run_in_rig(&scratch, &kernel, host, &recording("vm", vm)));
+    let verdicts = verdicts(&recorded(scratch.path(), "vm"));
+    assert_eq!(verdicts["spec_rstack_overflow"], "Vulnerable: Safe RET, no microcode");
+}
+
+#[test]
+fn a_command_with_a_pmu_is_denied_no_flaw_that_this_host_has() {
+    let kernel = need!(Kernel::find(Series::V6_12));
+    let vm = Vm::linux(&kernel).args(["--accel", "soft", "--vpmu", "lbr"]);
+    let verdicts = listed(vm.command(["grep", "-r", ".", FOLDER]).run().success());
+    assert!(verdicts.len() >= 15, "{verdicts:#?}");
+    for (name, verdict) in &verdicts {
+        let host = fs::read_to_string(format!("{FOLDER}/{name}")).unwrap_or_default();
+        let is_by_design = ["meltdown", "l1tf", "itlb_multihit", "vmscape"].contains(&&**name);
+        let claims_safety = verdict == SOUND || verdict.starts_with("Mitigation");
+        let is_true = is_by_design || [SOUND, verdict].contains(&host.trim());
+        assert!(!claims_safety || is_true, "{name}: {verdict}, but the host says {host}");
+    }
+}
