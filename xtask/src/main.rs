@@ -49,6 +49,15 @@ enum Task {
     KvmSnapshots,
     /// Set up, then run doctor --test on a hardware KVM, in the rig if need be
     KvmSelfTest,
+    /// Set up, then boot Linux with two vCPUs in the rig again and again, and keep each failure's console
+    RigBoots {
+        /// How many boots
+        #[arg(long, default_value_t = 1000)]
+        boots: u32,
+        /// How many rigs run at once, each on one core
+        #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..))]
+        rigs: u32,
+    },
     /// Set up, then run stress-ng for ten minutes in each executor and mode, and a 4 GB working set
     Stress,
     /// Set up, then hold each way of sampling against the clock of a program that misses the cache
@@ -127,6 +136,11 @@ fn perform(task: Task) -> Result<()> {
         }
         Task::KvmSnapshots => run_ignored(prepare(Profile::Dev)?, "snapshot", ""),
         Task::KvmSelfTest => run_ignored(prepare(Profile::Dev)?, "self_test", ""),
+        Task::RigBoots { boots, rigs } => {
+            let mut cargo = prepare(Profile::Release)?;
+            cargo.env("PERFVISOR_BOOTS", boots.to_string()).env("PERFVISOR_RIGS", rigs.to_string());
+            run_ignored(cargo, "rig_boots", "")
+        }
         Task::Stress => ["translator", "process"]
             .into_iter()
             .try_for_each(|file| run_ignored(prepare(Profile::Release)?, file, "")),
