@@ -52,6 +52,7 @@ macro_rules! features {
 features! {
     Pclmulqdq "PCLMULQDQ": (FEATURES, 0) Ecx[1],
     Fma "FMA": (FEATURES, 0) Ecx[12],
+    Cmpxchg16b "CMPXCHG16B": (FEATURES, 0) Ecx[13],
     Movbe "MOVBE": (FEATURES, 0) Ecx[22],
     Aes "AES": (FEATURES, 0) Ecx[25],
     Xsave "XSAVE": (FEATURES, 0) Ecx[26],
@@ -105,6 +106,7 @@ features! {
 impl Feature {
     /// What the engine implements by itself, on any host.
     const BASELINE: &[Self] = &[
+        Self::Cmpxchg16b,
         Self::Xsave,
         Self::Xsavec,
         Self::Xsaves,
@@ -144,7 +146,7 @@ impl fmt::Display for Feature {
     }
 }
 
-/// What a guest gets beyond x86-64-v2. No feature is ever in the set without its prerequisites.
+/// What a guest gets beyond SSE4.2 and POPCNT. No feature is ever in the set without its prerequisites.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Features(u64);
 
@@ -152,7 +154,7 @@ impl Features {
     /// This bit of the set says that its AVX-512 state lies as AMD has it.
     const AMD_LAYOUT: u64 = 1 << 63;
 
-    /// The features that need nothing from the host: the XSAVE family and the system features.
+    /// The features that need nothing from the host: CMPXCHG16B, the XSAVE family and the system features.
     pub fn baseline() -> Self {
         Feature::BASELINE.iter().fold(Self(0), |set, &feature| set.with(feature))
     }

@@ -168,8 +168,8 @@ impl CpuModel {
     }
 
     fn basic_features(&self, table: &mut CpuidTable) {
-        // SSE3, SSSE3, CMPXCHG16B, SSE4.1, SSE4.2, x2APIC, POPCNT.
-        const ECX: u32 = bits(&[0, 9, 13, 19, 20, 21, 23]);
+        // SSE3, SSSE3, SSE4.1, SSE4.2, x2APIC, POPCNT.
+        const ECX: u32 = bits(&[0, 9, 19, 20, 21, 23]);
         // FPU, DE, PSE, TSC, MSR, PAE, MCE, CX8, APIC, SEP, MTRR, PGE, MCA, CMOV, PAT, CLFSH, MMX,
         // FXSR, SSE, SSE2.
         const EDX: u32 =

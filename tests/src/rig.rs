@@ -65,6 +65,8 @@ fn with_paths(binary: &Path, kernel: &Kernel, script: &str) -> String {
 pub struct Host {
     /// For its kernel.
     pub parameters: &'static str,
+    /// The flags in `/proc/cpuinfo` of more features for that kernel to withdraw.
+    pub withdrawn: &'static [&'static str],
     /// Whether its processor has a Zen 3's family and model, and not those of QEMU's own.
     pub is_zen: bool,
 }
@@ -73,7 +75,7 @@ pub struct Host {
 pub fn run_in_rig(
     scratch: &Scratch,
     kernel: &Kernel,
-    Host { parameters, is_zen }: Host,
+    Host { parameters, withdrawn, is_zen }: Host,
     script: &str,
 ) -> Result<Output, Missing> {
     let (perf, image) = (tool("perf")?, kernel.image());
@@ -109,6 +111,9 @@ pub fn run_in_rig(
     };
     pack().expect("the rig's initramfs is written");
 
+    // QEMU 7.2's CMPXCHG16B can leave an earlier instruction's operand in RFLAGS. Linux's slab
+    // allocator would meet that now and then, and panic. KVM withholds what its kernel has withdrawn.
+    let withdrawn = [&["cx16"], withdrawn].concat().join(",");
     let results = files.join("results.tar.gz");
     let run = Vm::with_process(Command::new(qemu))
         .args("-accel tcg -smp 2 -m 1536 -nodefaults -display none -no-reboot".split(' '))
@@ -122,7 +127,7 @@ pub fn run_in_rig(
         // If Linux took QEMU's TSC for unstable, KVM would keep adjusting it.
         .args([
             "-append",
-            &format!("console=ttyS0 quiet panic=-1 tsc=reliable mitigations=off cryptomgr.notests {parameters}"),
+            &format!("console=ttyS0 quiet panic=-1 tsc=reliable mitigations=off cryptomgr.notests clearcpuid={withdrawn} {parameters}"),
         ])
         .limit(LIMIT)
         .run();

@@ -104,11 +104,12 @@ fn linux_6_1_as_the_host_runs_guests_without_a_pmu_and_names_a_kernel_for_the_re
             "$PERFVISOR --accel kvm --kernel bare_metal --cmdline interrupts --stats-json stats.json",
         ),
     ];
-    let host = rig::Host { parameters: "clearcpuid=aes maxcpus=1", ..rig::Host::default() };
+    let host = rig::Host { parameters: "maxcpus=1", withdrawn: &["aes"], is_zen: false };
     need!(rig::run_in_rig(&scratch, &kernel, host, &script.concat()));
     let step = |name| recorded(scratch.path(), name);
     let doctor = step("doctor");
-    let withheld = doctor.stdout().lines().any(|l| l.contains("withheld") && l.contains(" AES"));
+    let withheld =
+        doctor.stdout().lines().any(|l| l.contains("withheld") && l.contains(" CMPXCHG16B AES"));
     assert!(withheld, "{doctor}");
     doctor.stdout_has("a newer kernel, such as 6.12");
     step("lbr").exits(125).stderr_has("a newer kernel, such as 6.12");
