@@ -113,6 +113,20 @@ fn other_models_boot_cleanly_and_admit_a_flaw_that_only_their_model_tells() {
 }
 
 #[test]
+fn a_linux_too_old_to_be_told_its_tscs_rate_is_not_shown_a_zen() {
+    let (kernel, scratch) = (need!(Kernel::find(Series::V6_1)), Scratch::new());
+    let mut image = fs::read(kernel.image()).unwrap();
+    let release = 0x200 + usize::from(u16::from_le_bytes([image[0x20E], image[0x20F]]));
+    for (version, parameter) in [(b"5.8", " tsc_early_khz="), (b"5.7", " vdso32=0")] {
+        image[release..][..3].copy_from_slice(version);
+        fs::write(scratch.join("vmlinuz"), &image).unwrap();
+        let vm = Vm::new().dir(scratch.path()).env(hosts::ANSWERS, MILAN);
+        let run = vm.args("-v --accel stand-in --kernel vmlinuz --timeout 0.01".split(' ')).run();
+        run.exits(124).stderr_has(parameter);
+    }
+}
+
+#[test]
 fn kvm_amd_runs_a_guest_that_knows_its_zen() {
     let (kernel, scratch) = (need!(Kernel::find(Series::V6_12)), prepare());
     let vm = "$PERFVISOR --accel kvm --cpus 2 --memory 256M --kernel $KERNEL --console vm.console -- sh guest.sh";

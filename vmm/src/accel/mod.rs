@@ -86,8 +86,8 @@ impl Accelerator {
         matches!(self, Self::Kvm { host, .. } if !host.findings.native_ring_0)
     }
 
-    /// Whether the guest's SYSRET runs on a processor of AMD's, which leaves a null SS unusable.
-    pub fn has_amd_sysret(&self) -> bool {
+    /// Whether the guest's kernel runs directly on a processor of AMD's.
+    pub fn is_on_amd(&self) -> bool {
         match self {
             Self::Kvm { host, .. } => host.is_amd() && host.findings.native_ring_0,
             #[cfg(feature = "testing")]
@@ -117,13 +117,13 @@ impl Accelerator {
         cpuid: &CpuidTable,
         platform: &VcpuPlatform,
     ) -> Result<Box<dyn Runner<VcpuPlatform>>> {
-        let hides_amd_sysret = self.has_amd_sysret() && !cpuid.is_amd();
+        let hides_amd_sysret = self.is_on_amd() && !cpuid.is_amd();
         Ok(match self {
             Self::Soft => Box::new(EngineAlone),
             #[cfg(feature = "testing")]
             Self::StandIn(mode) => {
                 let round_trip = std::time::Duration::from_micros(5);
-                let native = handover::StandIn::new(cpu.engine.twin(), self.has_amd_sysret());
+                let native = handover::StandIn::new(cpu.engine.twin(), self.is_on_amd());
                 let settings = Settings {
                     hides_amd_sysret,
                     ..Settings::new(*mode, platform.clock(), round_trip)

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::{elf, linux, multiboot};
+use super::{elf, linux, multiboot, release};
 use crate::spec::MemorySize;
 
 /// Enough for a vmlinux with its debugging information.
@@ -86,6 +86,16 @@ impl Kernel {
 
     pub fn format(&self) -> Format {
         self.format
+    }
+
+    /// What `uname -r` will say, if it is Linux.
+    pub fn release(&self) -> Option<&str> {
+        release::of(self.bytes())
+    }
+
+    /// Whether it is a Linux that has `tsc_early_khz=`.
+    pub fn can_be_told_tsc_rate(&self) -> bool {
+        self.release().is_some_and(|name| release::version(name) >= vec![5, 8])
     }
 
     /// The whole file.

@@ -9,6 +9,7 @@ mod image;
 mod linux;
 mod multiboot;
 mod placement;
+pub mod release;
 mod reset;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod tests;

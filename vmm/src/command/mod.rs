@@ -124,7 +124,7 @@ pub fn run(
         "{} is a Multiboot image, and a COMMAND needs Linux; name another --kernel",
         kernel_path.display()
     );
-    let release = kernel::release(kernel.bytes());
+    let release = kernel.release();
     let drivers = config.peripherals.drivers();
     let mut modules = modules::collect(&kernel_path, release, options.modules.as_deref(), drivers)?;
     if !config.devices.is_empty() {

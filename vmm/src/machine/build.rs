@@ -40,14 +40,17 @@ impl Machine {
         let guest = Guest::of(&boot.kernel);
         let choice = accel::select(&spec, guest, &|_| Ok(()))?;
         let is_linux = guest == Guest::Linux;
-        let defences = choice.accelerator.defences(is_linux && !spec.vpmu.model.has_counters());
+        let may_show_host = is_linux
+            && !spec.vpmu.model.has_counters()
+            && (!choice.accelerator.is_on_amd() || boot.kernel.can_be_told_tsc_rate());
+        let defences = choice.accelerator.defences(may_show_host);
         let (loaded, clock) = if defences.host.is_some_and(|host| host.identity.is_amd()) {
             // Linux reads the TSC's rate from CPUID only on Intel's processors.
             let clock = calibration.finish();
             boot.cmdline = format!("tsc_early_khz={} {}", clock.khz(), boot.cmdline);
             (boot::load(boot, &spec, &choice.ram)?, clock)
         } else {
-            if is_linux && choice.accelerator.has_amd_sysret() {
+            if is_linux && choice.accelerator.is_on_amd() {
                 // With no vDSO a 32-bit program uses INT 0x80. KVM would have to emulate its SYSENTER.
                 boot.cmdline = format!("vdso32=0 {}", boot.cmdline);
             }

@@ -60,7 +60,7 @@ pub fn run(options: &Options) -> Result<Ending> {
         "{} is a Multiboot image, and the test needs Linux; name another --kernel",
         path.display()
     );
-    let mut report = Report::new(kernel::release(image.bytes()));
+    let mut report = Report::new(image.release());
     let signals = Signals::catch().context("cannot catch signals")?;
 
     let all = [Accel::Kvm, Accel::Process, Accel::Soft];
