@@ -1,21 +1,21 @@
 //! One stub's translations: the pages that they were made from, and the links between them.
 
+mod points;
+mod stale;
+
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, btree_map};
 
-use executor::paging::{FRAME, PAGE_MASK, PAGE_SHIFT, PAGE_SIZE};
+use executor::paging::{PAGE_MASK, PAGE_SIZE};
 use rustc_hash::FxHashMap;
 use vpmu::BranchKind;
 use zerocopy::IntoBytes;
 
-use super::log::{Entry, Exit, Logging};
-use super::point::{Link, Place, Point};
+use super::log::{Entry, Logging};
+use super::point::Link;
 use super::trace::{Builder, HLT};
-use super::transfer::{
-    BEFORE_CHECK, CHECK_SIZE, JUMP, JUMP_SIZE, LANDING_SIZE, SHARED_RETURN, UNLINKED, bucket,
-};
+use super::transfer::{BEFORE_CHECK, CHECK_SIZE, JUMP_SIZE, LANDING_SIZE, bucket};
 use crate::mapping::{Mapper, read_page};
-use crate::memory::{EXECUTE, Space, TABLE_PAGES, TABLE_SHIFT};
 use crate::stub::layout::{CODE, HUGE_PAGE, LOG, RETURNS, Region, SPILLS, TARGETS};
 use crate::stub::{Call, Slot};
 
@@ -349,134 +349,8 @@ impl Translations {
             queue.extend((!is_call).then_some(Reverse(target)));
         }
     }
-
-    /// How to get the guest's state from the host's, at the host's `address`.
-    pub(super) fn point_at(&mut self, address: u64) -> Option<Point> {
-        // An empty slot of the table leads to address zero.
-        if address == 0 || address == self.region.at(NO_TARGET.into()) {
-            return Some(Point::at(Place::TargetInRax, 0));
-        } else if address == u64::from(BEFORE_CHECK).wrapping_neg() {
-            return Some(Point::after_indirect_call());
-        }
-        let offset = u32::try_from(address.checked_sub(self.region.at(0))?).ok()?;
-        if let Some(site) = offset.checked_sub(UNLINKED) {
-            return self.point_after_link(site);
-        }
-        self.builder.wanted = offset;
-        match self.trace_at(offset) {
-            None => {
-                self.builder.begin(SHARED_RETURN, 0);
-                self.builder.finish_return(0);
-            }
-            Some(trace) if offset < trace.start => {
-                self.builder.begin(begins_at(&trace), 0);
-                self.add_head(trace.rip, trace.head, || NO_TARGET);
-            }
-            Some(trace) if offset == trace.start && !trace.is_live => {
-                return Some(Point::at(Place::Instruction, trace.rip));
-            }
-            Some(trace) => self.rebuild(trace)?,
-        }
-        self.builder.found
-    }
-
-    /// The point that the link which ends at `site` leads to, until it is made.
-    fn point_after_link(&mut self, site: u32) -> Option<Point> {
-        let trace = self.trace_at(site.checked_sub(1)?)?;
-        let (target, link) = if trace.is_live {
-            self.rebuild(trace)?;
-            *self.builder.successors.iter().find(|(_, link)| link.site == site)?
-        } else {
-            (site == trace.start + JUMP_SIZE)
-                .then_some((trace.rip, Link { site, is_call: false }))?
-        };
-        let point = Point::at(Place::Link(link), target);
-        Some(if link.is_call { point.landing() } else { point })
-    }
-
-    fn trace_at(&self, offset: u32) -> Option<Trace> {
-        let after = self.traces.partition_point(|trace| begins_at(trace) <= offset);
-        self.traces.get(after.checked_sub(1)?).copied()
-    }
-
-    /// Has the builder make the body of `trace` again, if it is live.
-    fn rebuild(&mut self, trace: Trace) -> Option<()> {
-        let page = self.pages.get(&(trace.rip & !PAGE_MASK)).filter(|_| trace.is_live)?;
-        self.builder.begin(trace.start, trace.first_exit as usize);
-        self.builder.trace(trace.rip, &page.bytes).then_some(())
-    }
-
-    pub(super) fn exit(&self, entry: Entry) -> Option<Exit> {
-        let &(trace, distance, kind) =
-            self.exits.get(entry.exit()).filter(|_| entry != Entry::NONE)?;
-        let trace = self.traces.get(trace as usize)?.rip;
-        Some(Exit { trace, from: trace + u64::from(distance), kind })
-    }
-
-    /// Drops the code of the pages whose frames `is_changed`.
-    pub fn forget(&mut self, slot: &Slot, is_changed: impl Fn(u64) -> bool) {
-        let changed = self.pages.iter().filter(|(_, page)| is_changed(page.frame));
-        let changed: Vec<_> = changed.map(|(&page, _)| page).collect();
-        self.drop_pages(slot, &changed);
-    }
-
-    /// Drops the code that `space` no longer has, among the tables of `flushed` or everywhere.
-    pub fn revalidate(&mut self, slot: &Slot, space: Space, flushed: Option<&[u64]>) {
-        let (mut allowed, mut table, mut stale) = ([0; TABLE_PAGES], None, Vec::new());
-        let mut check = |(&linear, page): (&u64, &Page)| {
-            if table.replace(linear >> TABLE_SHIFT) != Some(linear >> TABLE_SHIFT) {
-                space.allowed_in_table(linear, &mut allowed);
-            }
-            let grant = allowed[(linear >> PAGE_SHIFT) as usize % TABLE_PAGES];
-            if grant & (FRAME | EXECUTE) != page.frame << PAGE_SHIFT | EXECUTE {
-                stale.push(linear);
-            }
-        };
-        match flushed {
-            None => self.pages.iter().for_each(check),
-            Some(flushed) => {
-                let mut tables: Vec<_> =
-                    flushed.iter().map(|it| it >> TABLE_SHIFT << TABLE_SHIFT).collect();
-                tables.dedup();
-                let pages = |first: u64| self.pages.range(first..=first | ((1 << TABLE_SHIFT) - 1));
-                tables.into_iter().flat_map(pages).for_each(&mut check);
-            }
-        }
-        self.drop_pages(slot, &stale);
-    }
-
-    fn drop_pages(&mut self, slot: &Slot, pages: &[u64]) {
-        pages.iter().for_each(|&page| self.drop_page(slot, page));
-        // Only returns lead into the middle of a trace.
-        if !pages.is_empty() {
-            slot.write(RETURNS.start - 16, &[0; (RETURNS.end - RETURNS.start) as usize + 16]);
-        }
-    }
-
-    fn drop_page(&mut self, slot: &Slot, linear: u64) {
-        let mut traces = self.pages.remove(&linear).map(|page| page.traces).unwrap_or_default();
-        if let Some(before) = self.pages.get_mut(&linear.wrapping_sub(PAGE_SIZE)) {
-            let may_straddle = |&mut number: &mut u32| {
-                self.traces[number as usize].rip + LONGEST_INSTRUCTION as u64 > linear
-            };
-            traces.extend(before.traces.extract_if(.., may_straddle));
-            before.bytes.truncate(PAGE_SIZE as usize);
-        }
-        for number in traces.into_iter().map(|number| number as usize) {
-            let trace = &mut self.traces[number];
-            trace.is_live = false;
-            self.targets.remove(&(trace.rip, false));
-            self.targets.remove(&(trace.rip, true));
-            slot.write(trace.start.into(), &[JUMP]);
-            slot.write(u64::from(trace.start) + 1, UNLINKED.as_bytes());
-        }
-    }
 }
 
 fn make_link(slot: &Slot, site: u32, target: u32) {
     slot.write(u64::from(site) - 4, target.wrapping_sub(site).as_bytes());
-}
-
-fn begins_at(trace: &Trace) -> u32 {
-    trace.start - trace.head as u32
 }
