@@ -94,10 +94,11 @@ impl Cpu {
         });
         let (hlt, byte) = (&mut hlts[index], host.load(1) as u8);
         if byte != HLT || hlt.holders == 0 {
-            (hlt.vector, hlt.displaced, hlt.sequel) = (vector, byte, sequel(ram, physical));
+            (hlt.vector, hlt.displaced) = (vector, byte);
             host.store(1, HLT.into());
             ram.note_write(physical, 1);
         }
+        hlt.sequel = sequel(ram, physical);
         hlt.holders += 1;
         Some(FaultTrap { ram: ram.clone(), hlts: planted.clone(), physical })
     }

@@ -6,7 +6,8 @@ use perfvisor_engine::{Exception, Exit};
 
 use crate::support::assemble;
 use crate::support::guest::{
-    Guest, IDT, KERNEL_CS, KERNEL_SS, USER_CS, USER_CS_32, USER_SS, exception, exception_with,
+    CODE_FRAME, Guest, IDT, KERNEL_CS, KERNEL_SS, USER_CS, USER_CS_32, USER_SS, exception,
+    exception_with,
 };
 use crate::support::state::{CODE, DATA};
 
@@ -186,6 +187,19 @@ fn syscall_and_sysret_round_trip() {
     assert_eq!((state.rip, state.gpr[R11], state.rflags), (CODE + 3, user_flags, user_flags));
     let selectors = [seg::CS, seg::SS].map(|register| state.segments[register].selector);
     assert_eq!(selectors, [USER_CS, USER_SS]);
+}
+
+#[test]
+fn a_trap_is_taken_out_of_a_patched_handler_but_not_out_of_other_code() {
+    const HLT: u8 = 0xF4;
+    for (rewritten, left) in [(2, 0x90), (8, HLT)] {
+        let guest = Guest::new();
+        guest.load(&[0x90; 16]);
+        let trap = guest.cpu.plant_trap(Exception::SS, CODE).unwrap();
+        guest.write(CODE_FRAME + 1, &[0xCC; 8][..rewritten]);
+        drop(trap);
+        assert_eq!(guest.read_u64(CODE_FRAME) as u8, left);
+    }
 }
 
 #[test]
