@@ -10,6 +10,7 @@ mod pool;
 mod reseed;
 mod rest;
 mod saved;
+mod skid;
 mod spinning;
 mod uncounted;
 

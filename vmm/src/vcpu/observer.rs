@@ -14,18 +14,16 @@ use vpmu::Ring;
 
 use super::VcpuPlatform;
 use super::alarm::{Alarm, CpuShare, PROMPT};
+use super::skid::{skid_after_gap, step};
 use crate::board::Doorbell;
 
 /// The engine notices a deadline only between slices, and those end at system calls, interrupts
 /// and returns. Running on for a random count below this spreads samples over the code in between.
 const LONGEST_SKID: u64 = 256;
-/// Asking for the CPU time often has a busy host preempt the thread, and the guest's timer interrupt
-/// is then the next thing to run. After such a gap the skid is this long, to get well clear of it.
-const SKID_AFTER_GAP: u64 = 1 << 20;
+/// The most instructions that an interrupt's handler is given to return.
+const LONGEST_HANDLER: u64 = 1 << 20;
 /// A run of branches is cut short after this many instructions.
 const LONGEST_RUN: u64 = 16_384;
-/// What a step that retires nothing counts as, so that a guest which only faults is still sampled.
-const UNRETIRED_COST: u64 = 64;
 /// An observer is due once all but this fraction of its interval has run. Every wait loses a little to
 /// the host, and making that up would cost a second exit.
 const SLACK: u32 = 8;
@@ -164,16 +162,20 @@ impl Observers {
                 self.sample_natively(cpu, platform, cost)
             })?,
             Phase::Skidding(left) => {
-                if self.rang.is_some_and(|rang| rang.elapsed() > PROMPT) {
-                    *left = fastrand::u64(1..SKID_AFTER_GAP);
+                let exit = match self.rang.is_some_and(|rang| rang.elapsed() > PROMPT) {
+                    true => skid_after_gap(executor, cpu, platform, stats),
+                    false => Exit::Budget,
+                };
+                match exit {
+                    Exit::Budget => step(left, executor, cpu, platform, stats, |_| true),
+                    _ => exit,
                 }
-                step(left, executor, cpu, platform, stats, |_| true)
             }
             Phase::Tapping(left) => {
                 let is_open = |cpu: &Cpu| cpu.engine.tap.is_open();
                 let mut exit = step(left, executor, cpu, platform, stats, is_open);
                 if let Some(run) = self.run.take().filter(|run| run.was_interrupted(cpu)) {
-                    let mut pieces = 0..SKID_AFTER_GAP / LONGEST_SKID;
+                    let mut pieces = 0..LONGEST_HANDLER / LONGEST_SKID;
                     while exit == Exit::Budget
                         && cpu.state.ring() == Ring::Kernel
                         && pieces.next().is_some()
@@ -281,23 +283,4 @@ impl Observers {
             }
         }
     }
-}
-
-/// Runs the engine for the `left` instructions, while `goes_on` holds.
-fn step(
-    left: &mut u64,
-    executor: &mut dyn Runner<VcpuPlatform>,
-    cpu: &mut Cpu,
-    platform: &mut VcpuPlatform,
-    stats: &mut Stats,
-    goes_on: impl Fn(&Cpu) -> bool,
-) -> Exit {
-    let mut exit = Exit::Budget;
-    while exit == Exit::Budget && *left != 0 && goes_on(cpu) {
-        let before = cpu.instructions();
-        exit = executor.step(cpu, platform, *left, stats);
-        let retired = cpu.instructions() - before;
-        *left = left.saturating_sub(if retired == 0 { UNRETIRED_COST } else { retired });
-    }
-    exit
 }
