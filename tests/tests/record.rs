@@ -40,7 +40,7 @@ fn the_printed_commands_make_a_whole_round_with_bolt() {
     let program = scratch.compile("branches.c", &flags.split(' ').collect::<Vec<_>>());
     let run = record(&kernel, &scratch)
         .args(["--cpus", "2", "-o", "it's $(here).data"])
-        .shell("./branches 4000 >/dev/null & ./branches 4000; wait; exit 3")
+        .shell("./branches 16000 >/dev/null & ./branches 16000; wait; exit 3")
         .run();
     println!("{}", run.exits(3).stderr_has("which is enough"));
 
@@ -60,7 +60,7 @@ fn the_printed_commands_make_a_whole_round_with_bolt() {
     bolt.stdout_has("mismatching disassembled function contents: 0 (")
         .stdout_has("modified layout of ");
     assert!(!bolt.stdout().contains("modified layout of 0 functions"), "{bolt}");
-    let optimised = host(Command::new(scratch.join("branches.bolt")).arg("4000"));
+    let optimised = host(Command::new(scratch.join("branches.bolt")).arg("16000"));
     assert_eq!(optimised.success().stdout(), run.stdout());
 
     follow_advice(&run, "AutoFDO:", &scratch);
