@@ -51,9 +51,14 @@ fn listed(run: &Output) -> BTreeMap<String, String> {
 }
 
 /// Asserts that each of `flaws` has a verdict that starts so, and that every other is denied.
+/// A later kernel may know of more.
 #[track_caller]
 fn assert_has_just(verdicts: &BTreeMap<String, String>, flaws: &[(&str, &str)]) {
-    let admitted: Vec<_> = verdicts.iter().filter(|it| it.1 != SOUND).collect();
+    const KNOWN: &str = "gather_data_sampling indirect_target_selection itlb_multihit l1tf mds \
+        meltdown mmio_stale_data reg_file_data_sampling retbleed spec_rstack_overflow \
+        spec_store_bypass spectre_v1 spectre_v2 srbds tsa tsx_async_abort vmscape";
+    let is_known = |name: &str| KNOWN.split(' ').any(|known| known == name);
+    let admitted: Vec<_> = verdicts.iter().filter(|it| is_known(it.0) && it.1 != SOUND).collect();
     let agrees = |((name, verdict), flaw): (&(&String, &String), &(&str, &str))| {
         *name == flaw.0 && verdict.to_lowercase().starts_with(&flaw.1.to_lowercase())
     };
