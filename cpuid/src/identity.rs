@@ -7,18 +7,21 @@ use crate::{CpuidTable, Registers};
 
 pub(crate) const INTEL: &str = "GenuineIntel";
 const AMD: &str = "AuthenticAMD";
-/// Zen's. For older processors Linux wants MSRs and a north bridge that no guest of ours has.
-const OLDEST_AMD_FAMILY: u32 = 0x17;
+/// For older families of AMD's, Linux wants MSRs and a north bridge that no guest of ours has.
+const ZEN_1_AND_2: u32 = 0x17;
+
+const VERW_CLEAR: u32 = 1 << 5;
+const IBPB_BRTYPE: u32 = 1 << 28;
+/// TSA_SQ_NO, TSA_L1_NO and TSA_FILL_NO.
+const NO_TSA: u32 = 1 << 1 | 1 << 2 | 1 << 7;
 
 /// The flags of AMD's that describe the processor, and promise no MSR or instruction.
 const AMD_DESCRIPTIONS: [(u32, Register, u32); 3] = [
     // XSaveErPtr, StibpAlwaysOn, SsbdNotRequired, BTC_NO.
     (ADDRESS_SIZES, Ebx, 1 << 2 | 1 << 17 | 1 << 26 | 1 << 29),
-    // LFenceAlwaysSerializing, VERW_CLEAR, NullSelectClearsBase, IBPB_BRTYPE, SRSO_NO and
-    // SRSO_USER_KERNEL_NO.
-    (EXTENDED_FEATURES_2, Eax, 1 << 2 | 1 << 5 | 1 << 6 | 0b111 << 28),
-    // TSA_SQ_NO, TSA_L1_NO, TSA_FILL_NO.
-    (EXTENDED_FEATURES_2, Ecx, 1 << 1 | 1 << 2 | 1 << 7),
+    // LFenceAlwaysSerializing, NullSelectClearsBase, SRSO_NO and SRSO_USER_KERNEL_NO.
+    (EXTENDED_FEATURES_2, Eax, 1 << 2 | VERW_CLEAR | 1 << 6 | IBPB_BRTYPE | 0b11 << 29),
+    (EXTENDED_FEATURES_2, Ecx, NO_TSA),
 ];
 
 /// A processor that a guest can be told it is running on.
@@ -35,16 +38,45 @@ impl Identity {
     pub fn reported_by(cpuid: impl Fn(u32, u32) -> Registers) -> Option<Self> {
         let (vendor, signature) = (cpuid(leaf::VENDOR, 0), cpuid(leaf::FEATURES, 0).eax);
         let family = (signature >> 8 & 0xF) + (signature >> 20 & 0xFF);
-        if names(vendor, AMD) && family >= OLDEST_AMD_FAMILY {
-            let amd = AMD_DESCRIPTIONS.map(|(leaf, register, all)| cpuid(leaf, 0)[register] & all);
+        if names(vendor, AMD) && family >= ZEN_1_AND_2 {
+            let mut amd =
+                AMD_DESCRIPTIONS.map(|(leaf, register, all)| cpuid(leaf, 0)[register] & all);
+            if family == ZEN_1_AND_2 {
+                // With it, Linux takes their SRSO to be cured by its own lack of SMT, though a core's
+                // threads may run two of its vCPUs. A host with no SMT lists SRSO_NO.
+                amd[1] &= !IBPB_BRTYPE;
+            }
             return Some(Self { signature, amd: Some(amd) });
         }
         names(vendor, INTEL).then_some(Self { signature, amd: None })
     }
 
-    /// Whether `table` shows this processor.
+    /// That of this host's processor.
+    #[cfg(target_arch = "x86_64")]
+    pub fn host() -> Option<Self> {
+        Self::reported_by(crate::features::host_cpuid)
+    }
+
+    /// For a guest whose VERW is emulated, and so clears no buffer.
+    #[must_use]
+    pub fn without_verw_clear(self) -> Self {
+        Self { amd: self.amd.map(|[ebx, eax, ecx]| [ebx, eax & !VERW_CLEAR, ecx]), ..self }
+    }
+
+    /// For a processor that is free of TSA. Most leave it to the hypervisor to say so.
+    #[must_use]
+    pub fn free_of_tsa(self) -> Self {
+        Self { amd: self.amd.map(|[ebx, eax, ecx]| [ebx, eax, ecx | NO_TSA]), ..self }
+    }
+
+    /// Whether `table` shows this processor, and says nothing in its favour that this does not.
     pub fn is_shown_by(self, table: &CpuidTable) -> bool {
-        Self::reported_by(|leaf, subleaf| table.stored(leaf, subleaf)) == Some(self)
+        let shown = Self::reported_by(|leaf, subleaf| table.stored(leaf, subleaf));
+        shown.is_some_and(|shown| {
+            let mut flags = shown.amd.iter().flatten().zip(self.amd.iter().flatten());
+            (shown.signature, shown.is_amd()) == (self.signature, self.is_amd())
+                && flags.all(|(shown, own)| shown & !own == 0)
+        })
     }
 
     /// Whether its vendor is AMD.
@@ -109,6 +141,15 @@ mod tests {
             assert!(!identity.is_shown_by(&table("counters", identity)));
         }
         assert_eq!([identity(AMD, 0x60_0F12), identity("HygonGenuine", 0x90_0F01)], [None; 2]);
+    }
+
+    #[test]
+    fn a_processor_fits_a_guest_that_was_promised_less_but_not_more() {
+        let mended = identity(AMD, 0xA0_0F11).unwrap();
+        let unmended = mended.without_verw_clear();
+        assert!(mended.is_shown_by(&table("off", unmended)));
+        assert!(!unmended.is_shown_by(&table("off", mended)));
+        assert!(!identity(INTEL, 0xA0_0F11).unwrap().is_shown_by(&table("off", mended)));
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::fs;
 
 use perfvisor_tests::hosts::{self, CASCADE_LAKE, MILAN, relabelled};
 use perfvisor_tests::rig::{self, recorded, recording};
-use perfvisor_tests::{Kernel, Missing, Output, Scratch, Series, Vm, need, perf};
+use perfvisor_tests::{Kernel, Missing, Output, Scratch, Series, Vm, need, perf, stubs};
 
 const FOLDER: &str = "/sys/devices/system/cpu/vulnerabilities";
 const SOUND: &str = "Not affected";
@@ -38,8 +38,7 @@ fn boot(series: Series, answers: &str) -> Result<Output, Missing> {
 #[track_caller]
 fn verdicts(run: &Output) -> BTreeMap<String, String> {
     run.success().stdout_has("32 bits\n").stdout_has("clock tsc");
-    // That is a pointer to the manual, for a host with no microcode against SRSO.
-    perf::assert_clean_log(&run.stdout().replace("WARNING: See https://kernel.org/doc/", ""));
+    perf::assert_clean_log(&run.stdout());
     assert!(!run.stdout().contains("Firmware Bug"), "{run}");
     listed(run)
 }
@@ -47,7 +46,7 @@ fn verdicts(run: &Output) -> BTreeMap<String, String> {
 fn listed(run: &Output) -> BTreeMap<String, String> {
     let stdout = run.stdout();
     let files = stdout.lines().filter_map(|line| line.strip_prefix(FOLDER)?[1..].split_once(':'));
-    files.map(|(name, verdict)| (name.into(), verdict.into())).collect()
+    files.map(|(name, verdict)| (name.into(), verdict.trim().into())).collect()
 }
 
 /// Asserts that each of `flaws` has a verdict that starts so, and that every other is denied.
@@ -112,7 +111,9 @@ fn other_models_boot_cleanly_and_admit_a_flaw_that_only_their_model_tells() {
     ];
     for (answers, flaw) in hosts {
         let run = need!(boot(Series::V6_12, &answers));
-        assert_ne!(verdicts(&run)[flaw], SOUND, "{answers}");
+        let verdicts = verdicts(&run);
+        assert_ne!(verdicts[flaw], SOUND, "{answers}");
+        assert_ne!(verdicts["spec_rstack_overflow"], "Mitigation: SMT disabled", "{answers}");
         assert!(!run.stdout().contains("RDSEED32 is broken"), "{run}");
     }
 }
@@ -141,17 +142,80 @@ fn kvm_amd_runs_a_guest_that_knows_its_zen() {
     assert_eq!(verdicts["spec_rstack_overflow"], "Vulnerable: Safe RET, no microcode");
 }
 
+/// The verdicts of a guest with an init of its own, which nothing of ours corrects.
+fn own_verdicts(
+    series: Series,
+    options: &str,
+    answers: Option<&str>,
+) -> Result<BTreeMap<String, String>, Missing> {
+    let (kernel, scratch) = (Kernel::find(series)?, Scratch::new());
+    hosts::write_initrd(&scratch, &format!("dmesg; grep -r . {FOLDER}; poweroff -f"))?;
+    let vm = Vm::new().dir(scratch.path()).args(options.split(' ')).arg("--kernel");
+    let vm = vm.arg(kernel.image()).args(["--initrd", "initrd", "--cmdline", "quiet"]);
+    let run = answers.iter().fold(vm, |vm, answers| vm.env(hosts::ANSWERS, answers)).run();
+    perf::assert_clean_log(&run.success().stdout());
+    let verdicts = listed(&run);
+    assert!(verdicts.len() >= 15, "{run}");
+    Ok(verdicts)
+}
+
+#[test]
+fn without_kvm_a_guest_admits_each_flaw_of_its_host_and_claims_no_mitigation() {
+    let hosts = [
+        (MILAN, 0xA0_0F11, "spec_rstack_overflow tsa"),
+        (MILAN, 0x83_0F10, "retbleed spec_rstack_overflow"),
+        (CASCADE_LAKE, 0x5_0657, "gather_data_sampling indirect_target_selection retbleed"),
+        (CASCADE_LAKE, 0x9_06E9, "gather_data_sampling mds mmio_stale_data retbleed srbds"),
+        (CASCADE_LAKE, 0x9_0672, "reg_file_data_sampling retbleed"),
+    ];
+    let series = [Series::V6_12, Series::V6_1].into_iter().cycle();
+    for ((answers, signature, flaws), series) in hosts.into_iter().zip(series) {
+        let flaws = format!("{flaws} spec_store_bypass spectre_v1 spectre_v2");
+        let answers = relabelled(answers, signature, &flaws);
+        let verdicts = need!(own_verdicts(series, "--accel soft", Some(&answers)));
+        // The cure of these is microcode, which a guest cannot see.
+        let is_the_hosts = |flaw| ["gather_data_sampling", "srbds"].contains(&flaw);
+        let verdict = |flaw| if is_the_hosts(flaw) { "Unknown" } else { "Vulnerable" };
+        let mut flaws: Vec<_> = flaws.split(' ').map(|flaw| (flaw, verdict(flaw))).collect();
+        flaws.sort();
+        assert_has_just(&verdicts, &flaws);
+    }
+}
+
+#[test]
+fn without_kvm_a_guest_with_a_pmu_claims_no_mitigation() {
+    let answers = format!("{CASCADE_LAKE} indirect_target_selection");
+    let verdicts = need!(own_verdicts(Series::V6_12, "--accel soft --vpmu lbr", Some(&answers)));
+    assert!(!verdicts.values().any(|verdict| verdict.contains("Mitigation")), "{verdicts:#?}");
+}
+
+/// Asserts that the guest claims no safety that this host's kernel does not bear out.
+#[track_caller]
+fn assert_fits_this_host(verdicts: &BTreeMap<String, String>) {
+    let by_design = ["meltdown", "l1tf", "itlb_multihit", "vmscape"];
+    for (name, verdict) in verdicts {
+        let host = fs::read_to_string(format!("{FOLDER}/{name}")).unwrap_or_default();
+        let claims_safety = verdict == SOUND || verdict.starts_with("Mitigation");
+        let is_true = by_design.contains(&&**name) || [SOUND, verdict].contains(&host.trim());
+        assert!(!claims_safety || is_true, "{name}: {verdict}, but the host says {host}");
+    }
+}
+
+#[test]
+fn a_guest_with_its_own_init_is_denied_no_flaw_that_this_host_has() {
+    need!(stubs());
+    let mut verdicts = need!(own_verdicts(Series::V6_12, "--accel process", None));
+    // The guest's kernel may know of a flaw that the host's does not. And the engine has no TSX.
+    verdicts.retain(|name, _| fs::exists(format!("{FOLDER}/{name}")).unwrap());
+    verdicts.remove("tsx_async_abort");
+    assert_fits_this_host(&verdicts);
+}
+
 #[test]
 fn a_command_with_a_pmu_is_denied_no_flaw_that_this_host_has() {
     let kernel = need!(Kernel::find(Series::V6_12));
     let vm = Vm::linux(&kernel).args(["--accel", "soft", "--vpmu", "lbr"]);
     let verdicts = listed(vm.command(["grep", "-r", ".", FOLDER]).run().success());
     assert!(verdicts.len() >= 15, "{verdicts:#?}");
-    for (name, verdict) in &verdicts {
-        let host = fs::read_to_string(format!("{FOLDER}/{name}")).unwrap_or_default();
-        let is_by_design = ["meltdown", "l1tf", "itlb_multihit", "vmscape"].contains(&&**name);
-        let claims_safety = verdict == SOUND || verdict.starts_with("Mitigation");
-        let is_true = is_by_design || [SOUND, verdict].contains(&host.trim());
-        assert!(!claims_safety || is_true, "{name}: {verdict}, but the host says {host}");
-    }
+    assert_fits_this_host(&verdicts);
 }

@@ -34,7 +34,7 @@ pub fn assert_clean_log(log: &str) {
         "NMI received for unknown reason",
     ];
     assert!(log.contains("Linux version"), "this is not a whole kernel log:\n{log}");
-    let log = log.replace(RETBLEED_NOTICE, "");
+    let log = without_flaw_notices(log);
     if let Some(at) = SYMPTOMS.iter().filter_map(|symptom| log.find(symptom)).min() {
         panic!(
             "the kernel complains:\n{}",
@@ -48,6 +48,13 @@ pub fn assert_clean_log(log: &str) {
 pub fn banner(log: &str) -> &str {
     let line = log.lines().find(|line| line.contains("Performance Events:"));
     line.unwrap_or_else(|| panic!("the kernel did not look for a PMU:\n{log}"))
+}
+
+/// A kernel log, less what it rightly says of a host that has Retbleed, or no microcode against SRSO.
+pub fn without_flaw_notices(log: &str) -> String {
+    const SRSO_NOTICE: &str =
+        "WARNING: See https://kernel.org/doc/html/latest/admin-guide/hw-vuln/srso";
+    log.replace(RETBLEED_NOTICE, "").replace(SRSO_NOTICE, "")
 }
 
 /// What Linux rightly says on a host that has Retbleed, where it is given no IBRS.

@@ -71,7 +71,7 @@ impl Table {
         if !run.status().success() {
             return (run.to_string(), true);
         }
-        let log = run.stdout().replace(perfvisor_tests::perf::RETBLEED_NOTICE, "");
+        let log = perfvisor_tests::perf::without_flaw_notices(&run.stdout());
         let warnings = log.lines().filter(|line| line.get(1..2).is_some_and(|level| level <= "4"));
         let objects = warnings.map(str::to_ascii_lowercase).any(|line| {
             ["warning:", "x86/fpu", "xsave", "unchecked msr"].iter().any(|word| line.contains(word))

@@ -38,13 +38,15 @@ fn a_bzimage_finds_the_whole_machine_and_powers_off() {
         fact cpus $(nproc)
         echo 0 > cpu/cpu2/online; fact unplugged $(cat cpu/online)
         echo 1 > cpu/cpu2/online; fact replugged $(taskset 4 cut -d' ' -f39 /proc/self/stat)
+        fact vendor $(grep -om1 -E 'AuthenticAMD|GenuineIntel' /proc/cpuinfo)
+        while grep -q early clocksource/*0/current_clocksource; do sleep 0.1; done
         fact clocks $(cat clocksource/*0/current_clocksource clockevents/*t0/current_device)
         fact rtc $(cat /sys/class/rtc/rtc0/since_epoch)
         fact pci $(cat /sys/bus/pci/devices/*/class)
         fact top $(grep 'System RAM' /proc/iomem | tail -n 1)
         fact kaslr $(( $(od -An -tu1 -j529 -N1 /sys/kernel/boot_params/data) & 2 ))
         echo l > /proc/sysrq-trigger; fact nmis $(dmesg | grep -c 'NMI backtrace for cpu')
-        fact complaints $(dmesg -r | grep -E '^<[0-3]>|unstable|Firmware Bug' | grep -v 'vulnerable to RETBleed')
+        fact complaints $(dmesg -r | grep -E '^<[0-3]>|unstable|Firmware Bug' | grep -v 'RDSEED32 is broken')
         dmesg; poweroff -f
     "#;
     let vm = Vm::linux(&kernel).args([
@@ -65,7 +67,8 @@ fn a_bzimage_finds_the_whole_machine_and_powers_off() {
     assert_eq!(fact(&run, "cpus"), "4");
     assert_eq!(fact(&run, "unplugged"), "0-1,3");
     assert_eq!(fact(&run, "replugged"), "2");
-    assert_eq!(fact(&run, "clocks"), "tsc lapic");
+    let is_amd = fact(&run, "vendor") == "AuthenticAMD";
+    assert_eq!(fact(&run, "clocks"), if is_amd { "tsc lapic-deadline" } else { "tsc lapic" });
     assert!((before..=unix_time()).contains(&fact(&run, "rtc").parse().unwrap()), "{run}");
     assert_eq!(fact(&run, "pci"), "0x060000");
     assert_eq!(fact(&run, "top"), "100000000-107ffffff : System RAM");

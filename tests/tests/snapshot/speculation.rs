@@ -2,8 +2,7 @@
 //! travel in a snapshot.
 
 use perfvisor_tests::hosts::{self, CASCADE_LAKE, MILAN, relabelled};
-use perfvisor_tests::rig::Archive;
-use perfvisor_tests::{Kernel, Missing, Running, Scratch, Series, need, perf, tool};
+use perfvisor_tests::{Kernel, Missing, Running, Scratch, Series, need, perf};
 
 use crate::support::{Saved, ctl, field, number, perfvisor, serve, stop};
 
@@ -12,15 +11,10 @@ const TSX_CTRL: u64 = 0x122;
 
 /// Boots Linux, which prints its log and its verdicts, and then sleeps.
 fn boot(scratch: &Scratch, pmu: &str, answers: &str) -> Result<Running, Missing> {
-    let (kernel, busybox) = (Kernel::find(Series::V6_12)?, tool("busybox")?);
-    let init = "#!/bin/busybox sh
-        /bin/busybox --install -s /bin; mount -t sysfs sys /sys
-        dmesg; cd /sys/devices/system/cpu/vulnerabilities; grep . *; echo that is all; exec sleep 9999";
-    let mut archive = Archive::create(&scratch.join("initrd")).unwrap();
-    archive.file("/init", init.as_bytes()).unwrap();
-    archive.folder("/sys".as_ref()).unwrap();
-    archive.program("/bin/busybox", &busybox).unwrap();
-    archive.finish().unwrap();
+    let kernel = Kernel::find(Series::V6_12)?;
+    let script = "dmesg; cd /sys/devices/system/cpu/vulnerabilities; grep . *
+        echo that is all; exec sleep 9999";
+    hosts::write_initrd(scratch, script)?;
     let vm = perfvisor(scratch, "--accel stand-in --cpus 2 --memory 128M --initrd initrd")
         .args(["--vpmu", pmu, "--cmdline", "quiet cryptomgr.notests", "--kernel"])
         .arg(kernel.image());

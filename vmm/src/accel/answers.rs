@@ -1,8 +1,8 @@
-//! The answers of another host's KVM, which a test gives the stand-in.
+//! The answers of another host and its KVM, which a test gives the stand-in or the engine.
 
 use cpuid::{CpuidTable, Identity, SpeculationControls};
 
-use super::flaws::{Defences, Processor};
+use super::flaws::{Defences, HostCpu};
 
 /// Words that are each a register as `--cpuid` takes it, an MSR as `NUMBER=VALUE` in hexadecimal,
 /// or the file in sysfs of a flaw that the host has. A later word overrides an earlier one.
@@ -19,17 +19,29 @@ impl Answers {
 
     pub fn defences(&self, may_show_host: bool) -> Defences {
         let table = self.table();
-        let identity =
-            Identity::reported_by(|leaf, subleaf| table.get(leaf, subleaf).unwrap_or_default());
-        let host = identity.map(|identity| Processor { identity, microcode: self.msr("8b=") });
         let listed = Defences {
             controls: SpeculationControls::shown_by(&table),
             capabilities: self.msr("10a="),
-            host: host.filter(|_| may_show_host),
+            host: self.host().filter(|_| may_show_host),
+            runs_kernel: true,
         };
-        let has = |flaw: &str| self.0.split_whitespace().any(|word| word == flaw);
-        let report = |flaw: &str| if has(flaw) { "Vulnerable" } else { "Not affected" }.into();
-        Defences::under_kvm(listed, table.is_amd(), &report)
+        Defences::under_kvm(listed, table.is_amd(), &|flaw| self.report(flaw))
+    }
+
+    pub fn defences_without_kvm(&self, may_show_host: bool) -> Defences {
+        Defences::without_kvm(self.host().filter(|_| may_show_host), &|flaw| self.report(flaw))
+    }
+
+    fn host(&self) -> Option<HostCpu> {
+        let table = self.table();
+        let identity =
+            Identity::reported_by(|leaf, subleaf| table.get(leaf, subleaf).unwrap_or_default());
+        identity.map(|identity| HostCpu { identity, microcode: self.msr("8b=") })
+    }
+
+    fn report(&self, flaw: &str) -> String {
+        let has_it = self.0.split_whitespace().any(|word| word == flaw);
+        if has_it { "Vulnerable" } else { "Not affected" }.into()
     }
 
     fn table(&self) -> CpuidTable {

@@ -3,7 +3,8 @@
 //! Its code runs on the host's processor under every accelerator, so it has the host's flaws. Linux
 //! knows some of those only by the vendor and model, which not every guest can be shown.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
 use std::path::Path;
 
 use cpuid::{CpuidTable, Identity, SpeculationControls};
@@ -56,10 +57,27 @@ pub fn hidden(report: Report) -> Vec<&'static str> {
 
 /// The host's processor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Processor {
+pub struct HostCpu {
     pub identity: Identity,
     /// IA32_BIOS_SIGN_ID.
     pub microcode: u64,
+}
+
+impl HostCpu {
+    /// This host's, if a guest can be told of it.
+    pub fn detect() -> Option<Self> {
+        let identity = Identity::host()?;
+        let revision = microcode_revision().unwrap_or(0);
+        Some(Self {
+            identity,
+            microcode: if identity.is_amd() { revision } else { revision << 32 },
+        })
+    }
+}
+
+fn microcode_revision() -> Option<u64> {
+    let mut lines = BufReader::new(File::open("/proc/cpuinfo").ok()?).lines().map_while(Result::ok);
+    lines.find_map(|line| u64::from_str_radix(line.strip_prefix("microcode\t: 0x")?, 16).ok())
 }
 
 /// What an accelerator can truthfully show a guest.
@@ -69,18 +87,26 @@ pub struct Defences {
     /// IA32_ARCH_CAPABILITIES.
     pub capabilities: u64,
     /// Present if the guest is to know it, and so choose its own work-arounds and mitigations.
-    pub host: Option<Processor>,
+    pub host: Option<HostCpu>,
+    /// Whether the guest's kernel runs as it was written. The engine drops its LFENCEs, and makes a
+    /// predicted branch of each of its thunks.
+    pub runs_kernel: bool,
 }
 
 impl Defences {
     /// For a guest whose kernel runs in the engine, where no control would have an effect.
-    pub fn without_kvm(report: Report) -> Self {
+    pub fn without_kvm(host: Option<HostCpu>, report: Report) -> Self {
         // Ring 3 cannot form the address of a supervisor's page, since a stub maps none, nor does its
         // TLB. And the processor never sees the guest's page tables.
         let by_design = RDCL_NO | IF_PSCHANGE_MC_NO;
         let sound = FROM_THE_HOST.iter().filter(|flaw| is_sound(report, flaw.0, flaw.1));
         let capabilities = sound.fold(by_design, |all, flaw| all | flaw.2) | retbleed(report);
-        Self { controls: SpeculationControls::default(), capabilities, host: None }
+        let host = host.map(|host| {
+            let shown = host.identity.without_verw_clear();
+            let identity = if is_sound(report, "tsa", "") { shown.free_of_tsa() } else { shown };
+            HostCpu { identity, ..host }
+        });
+        Self { controls: SpeculationControls::default(), capabilities, host, runs_kernel: false }
     }
 
     /// For a guest on a hardware KVM, which has `listed` these.
@@ -102,6 +128,11 @@ impl Defences {
     pub fn capabilities_with(self, table: &CpuidTable) -> u64 {
         let has_ibrs = SpeculationControls::shown_by(table).has_ibrs();
         if has_ibrs { self.capabilities } else { self.capabilities & !IBRS_ALL }
+    }
+
+    /// Whether the guest is to be told that its processor is AMD's.
+    pub fn shows_amd(self) -> bool {
+        self.host.is_some_and(|host| host.identity.is_amd())
     }
 
     /// Whether a guest with this table knows the host's processor.
@@ -150,7 +181,7 @@ mod tests {
 
     #[test]
     fn a_flaw_that_the_host_mitigates_or_does_not_know_is_not_denied() {
-        let bits = Defences::without_kvm(&report).capabilities;
+        let bits = Defences::without_kvm(None, &report).capabilities;
         assert_eq!(bits, RDCL_NO | IF_PSCHANGE_MC_NO | RSBA | 1 << 8 | 1 << 24);
         assert_eq!(hidden(&report), ["spec_rstack_overflow"]);
     }
@@ -160,8 +191,8 @@ mod tests {
         const XAPIC_DISABLE_STATUS: u64 = 1 << 21;
         let all = Registers { ebx: u32::MAX, edx: u32::MAX, ..Registers::default() };
         let controls = SpeculationControls::reported_by(|_, _| all);
-        let listed =
-            Defences { controls, capabilities: IBRS_ALL | XAPIC_DISABLE_STATUS, host: None };
+        let capabilities = IBRS_ALL | XAPIC_DISABLE_STATUS;
+        let listed = Defences { controls, capabilities, host: None, runs_kernel: true };
         let shown = |is_amd, report: Report| {
             let offer = Defences::under_kvm(listed, is_amd, report);
             let model = CpuModel::new(PmuModel::default(), 1, 1_000_000, Features::baseline());
@@ -176,7 +207,7 @@ mod tests {
     #[test]
     fn a_guest_is_exposed_only_by_what_it_was_told_not_to_fear() {
         let host =
-            Defences { controls: Default::default(), capabilities: RDCL_NO | RSBA, host: None };
+            Defences { capabilities: RDCL_NO | RSBA, ..Defences::without_kvm(None, &report) };
         assert_eq!(host.exposures(RSBA | TSX_CTRL | DESCRIPTIONS), 0);
         assert_eq!(host.exposures(RDCL_NO | IBRS_ALL), IBRS_ALL | RSBA);
     }

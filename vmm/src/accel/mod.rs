@@ -20,7 +20,7 @@ use sandbox::Role;
 use sync::lock;
 
 pub use self::choice::{Choice, select};
-use self::flaws::{Defences, Processor, host_report};
+use self::flaws::{Defences, HostCpu, host_report};
 use crate::vcpu::{MakeRunner, VcpuPlatform};
 
 /// A way of executing a whole machine.
@@ -60,7 +60,11 @@ impl Accelerator {
             Self::StandIn(_) if let Some(answers) = answers::Answers::from_environment() => {
                 answers.defences(may_show_host)
             }
-            _ => Defences::without_kvm(&host_report),
+            #[cfg(feature = "testing")]
+            Self::Soft if let Some(answers) = answers::Answers::from_environment() => {
+                answers.defences_without_kvm(may_show_host)
+            }
+            _ => Defences::without_kvm(may_show_host.then(HostCpu::detect).flatten(), &host_report),
         }
     }
 
@@ -158,12 +162,13 @@ impl Accelerator {
 
 /// As [`Accelerator::defences`], for a KVM.
 pub fn kvm_defences(host: &HostKvm, may_show_host: bool) -> Defences {
-    let (controls, capabilities) = match host.findings.native_ring_0 {
+    let runs_kernel = host.findings.native_ring_0;
+    let (controls, capabilities) = match runs_kernel {
         true => (host.speculation_controls, host.arch_capabilities()),
         false => (Default::default(), host.arch_capabilities() & !TSX_CTRL),
     };
-    let identity = host.identity.filter(|_| may_show_host && host.findings.native_ring_0);
-    let processor = identity.map(|identity| Processor { identity, microcode: host.microcode() });
-    let listed = Defences { controls, capabilities, host: processor };
+    let identity = host.identity.filter(|_| may_show_host && runs_kernel);
+    let processor = identity.map(|identity| HostCpu { identity, microcode: host.microcode() });
+    let listed = Defences { controls, capabilities, host: processor, runs_kernel };
     Defences::under_kvm(listed, host.is_amd(), &host_report)
 }

@@ -9,6 +9,12 @@ use crate::layout::CMDLINE;
 /// Linux finds our PMIs slow, and would drop most samples with no word of it in the recording.
 const NO_THROTTLING: &str = "sysctl.kernel.perf_cpu_time_max_percent=0";
 
+/// Linux's mitigations that are fences, thunks or a VERW, none of which survives translation.
+/// `mitigations=off` would also end the masking in BPF programs, which does. Each has a value, since
+/// a kernel gives init any bare word that it does not know as an argument.
+const NO_IDLE_MITIGATIONS: &str = "nospectre_v1=1 spectre_v2=off retbleed=off \
+    spec_rstack_overflow=off indirect_target_selection=off tsa=off";
+
 /// The words that are for the kernel. What follows `--` is for init.
 pub fn parameters(cmdline: &str) -> impl Iterator<Item = &str> {
     cmdline.split_ascii_whitespace().take_while(|&word| word != "--")
@@ -57,6 +63,15 @@ pub fn with_linux_defaults(given: &str) -> String {
     words.join(" ")
 }
 
+/// Keeps a kernel that the engine runs from reporting mitigations that have no effect there, unless
+/// the user has chosen them.
+pub fn without_idle_mitigations(given: &str) -> String {
+    if parameters(given).any(|word| word.starts_with("mitigations=")) {
+        return given.into();
+    }
+    format!("{NO_IDLE_MITIGATIONS} {given}").trim_end().into()
+}
+
 /// Writes `cmdline` for a kernel that takes at most `limit` bytes of it, and returns its address.
 pub fn write(ram: &GuestRam, cmdline: &str, limit: u64) -> Result<u32> {
     // One byte stays zero, to end the string.
@@ -74,6 +89,13 @@ pub fn write(ram: &GuestRam, cmdline: &str, limit: u64) -> Result<u32> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_user_who_chooses_the_mitigations_gets_them() {
+        assert_eq!(without_idle_mitigations("a mitigations=auto"), "a mitigations=auto");
+        let given = "tsa=on -- mitigations=auto";
+        assert_eq!(without_idle_mitigations(given), format!("{NO_IDLE_MITIGATIONS} {given}"));
+    }
 
     #[test]
     fn the_user_overrides_each_default() {

@@ -18,6 +18,7 @@ use anyhow::Result;
 use devices::GuestRam;
 use engine::CpuState;
 
+pub use cmdline::without_idle_mitigations;
 pub use image::{Format, Kernel, Payload};
 pub use reset::PanicSignal;
 

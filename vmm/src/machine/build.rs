@@ -40,11 +40,14 @@ impl Machine {
         let guest = Guest::of(&boot.kernel);
         let choice = accel::select(&spec, guest, &|_| Ok(()))?;
         let is_linux = guest == Guest::Linux;
-        let may_show_host = is_linux
-            && !spec.vpmu.model.has_counters()
-            && (!choice.accelerator.is_on_amd() || boot.kernel.can_be_told_tsc_rate());
-        let defences = choice.accelerator.defences(may_show_host);
-        let (loaded, clock) = if defences.host.is_some_and(|host| host.identity.is_amd()) {
+        let mut defences = choice.accelerator.defences(is_linux && !spec.vpmu.model.has_counters());
+        if defences.shows_amd() && !boot.kernel.can_be_told_tsc_rate() {
+            defences = choice.accelerator.defences(false);
+        }
+        if is_linux && !defences.runs_kernel {
+            boot.cmdline = boot::without_idle_mitigations(&boot.cmdline);
+        }
+        let (loaded, clock) = if defences.shows_amd() {
             // Linux reads the TSC's rate from CPUID only on Intel's processors.
             let clock = calibration.finish();
             boot.cmdline = format!("tsc_early_khz={} {}", clock.khz(), boot.cmdline);

@@ -27,7 +27,8 @@ pub use run::Console;
 pub use save::Snapshot;
 
 use self::event_loop::SignalHandler;
-use crate::accel::{Accelerator, flaws};
+use crate::accel::Accelerator;
+use crate::accel::flaws::{self, Defences};
 use crate::board::{Board, Stopper};
 use crate::boot::Guest;
 use crate::host::console::Spool;
@@ -111,10 +112,10 @@ impl Machine {
         self.accelerator.runs_natively()
     }
 
-    /// What the guest cannot know of the processor's flaws, unless it is shown that processor.
+    /// What the guest cannot know of the processor's flaws, unless it knows and runs on that processor.
     pub fn unknown_flaws(&self) -> Option<link::HostFlaws> {
-        let is_known = self.accelerator.defences(true).host_is_shown_by(&self.blueprint.cpuid);
-        let runs_kernel = self.accelerator.is_kvm();
+        let defences @ Defences { runs_kernel, .. } = self.accelerator.defences(true);
+        let is_known = runs_kernel && defences.host_is_shown_by(&self.blueprint.cpuid);
         (!is_known).then(|| link::HostFlaws { verdicts: flaws::host_verdicts(), runs_kernel })
     }
 

@@ -109,8 +109,8 @@ impl Resources {
         let defences = choice.accelerator.defences(was_shown_its_host);
         if was_shown_its_host && !defences.host_is_shown_by(&blueprint.cpuid) {
             log::warn!(
-                "the guest chose its mitigations for the processor that it booted on, and does not \
-                 run directly on such a one here"
+                "the guest's work-arounds, and what it reports of CPU flaws, are for the processor \
+                 that it booted on, and it is not given such a one here"
             );
         }
         let idle = SpeculationControls::shown_by(&blueprint.cpuid).without(defences.controls);
