@@ -114,7 +114,8 @@ impl Machine {
 
     /// What the guest cannot know of the processor's flaws, unless it knows and runs on that processor.
     pub fn unknown_flaws(&self) -> Option<link::HostFlaws> {
-        let defences @ Defences { runs_kernel, .. } = self.accelerator.defences(true);
+        let was_shown_its_host = self.blueprint.microcode.is_some();
+        let defences @ Defences { runs_kernel, .. } = self.accelerator.defences(was_shown_its_host);
         let is_known = runs_kernel && defences.host_is_shown_by(&self.blueprint.cpuid);
         (!is_known).then(|| link::HostFlaws { verdicts: flaws::host_verdicts(), runs_kernel })
     }
