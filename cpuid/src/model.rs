@@ -144,6 +144,8 @@ impl CpuModel {
             self.amd_caches_and_cores(&mut table);
             // Linux then ignores leaf 0x15, and would time the APIC timer, wrongly on a busy host.
             table.edit(leaf::FEATURES, 0).ecx |= leaf::TSC_DEADLINE;
+            // And it would have nothing to time the TSC against.
+            table.edit(leaf::HYPERVISOR_FEATURES, 0).eax |= leaf::KVM_CLOCK;
         }
         let mut intended = Vec::new();
         if let Some(fault) = self.pmu.fault() {

@@ -154,6 +154,11 @@ impl CpuidTable {
         )
     }
 
+    /// Whether there is KVM's paravirtual clock.
+    pub fn has_kvm_clock(&self) -> bool {
+        self.stored(leaf::HYPERVISOR_FEATURES, 0).eax & leaf::KVM_CLOCK == leaf::KVM_CLOCK
+    }
+
     /// Whether the APIC timer has its TSC-deadline mode.
     pub fn has_tsc_deadline(&self) -> bool {
         self.stored(leaf::FEATURES, 0).ecx & leaf::TSC_DEADLINE != 0

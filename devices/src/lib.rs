@@ -11,6 +11,7 @@ pub mod fw_cfg;
 pub mod gpu;
 pub mod guest_log;
 pub mod ioapic;
+pub mod kvm_clock;
 pub mod mailbox;
 mod msi;
 pub mod pci;

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use perfvisor_tests::{Kernel, Output, Scratch, Series, Vm, need, perf, tool};
+use perfvisor_tests::{Kernel, Output, Scratch, Series, Vm, hosts, need, perf, tool};
 
 use crate::support::{PAYLOAD_LENGTH, extract_vmlinux, shell_initrd};
 
@@ -39,9 +39,9 @@ fn a_bzimage_finds_the_whole_machine_and_powers_off() {
         echo 0 > cpu/cpu2/online; fact unplugged $(cat cpu/online)
         echo 1 > cpu/cpu2/online; fact replugged $(taskset 4 cut -d' ' -f39 /proc/self/stat)
         fact vendor $(grep -om1 -E 'AuthenticAMD|GenuineIntel' /proc/cpuinfo)
-        while grep -q early clocksource/*0/current_clocksource; do sleep 0.1; done
         fact clocks $(cat clocksource/*0/current_clocksource clockevents/*t0/current_device)
         fact rtc $(cat /sys/class/rtc/rtc0/since_epoch)
+        fact date $(date +%s)
         fact pci $(cat /sys/bus/pci/devices/*/class)
         fact top $(grep 'System RAM' /proc/iomem | tail -n 1)
         fact kaslr $(( $(od -An -tu1 -j529 -N1 /sys/kernel/boot_params/data) & 2 ))
@@ -70,10 +70,33 @@ fn a_bzimage_finds_the_whole_machine_and_powers_off() {
     let is_amd = fact(&run, "vendor") == "AuthenticAMD";
     assert_eq!(fact(&run, "clocks"), if is_amd { "tsc lapic-deadline" } else { "tsc lapic" });
     assert!((before..=unix_time()).contains(&fact(&run, "rtc").parse().unwrap()), "{run}");
+    // Linux may take the RTC to be in the middle of its second.
+    assert!((before - 1..=unix_time() + 1).contains(&fact(&run, "date").parse().unwrap()), "{run}");
     assert_eq!(fact(&run, "pci"), "0x060000");
     assert_eq!(fact(&run, "top"), "100000000-107ffffff : System RAM");
     assert_eq!(fact(&run, "nmis"), "4");
     assert_eq!(fact(&run, "kaslr"), "2", "KASLR_FLAG is set in the boot parameters");
+}
+
+/// The second has none of our parameters, and on a Zen CPUID does not tell it the rate either.
+#[test]
+fn a_kernel_that_is_started_by_kexec_finds_its_tscs_rate() {
+    let (kernel, scratch) = (need!(Kernel::find(Series::V6_12)), Scratch::new());
+    scratch.compile("kexec.c", &[]);
+    fs::copy(kernel.image(), scratch.join("vmlinuz")).unwrap();
+    need!(hosts::write_initrd(&scratch, "poweroff -f"));
+    for answers in [hosts::MILAN, hosts::CASCADE_LAKE] {
+        let vm = Vm::linux(&kernel).args(["--accel", "soft", "--timeout", "60"]);
+        let script = "dmesg | grep 'tsc: Detected'; ./kexec vmlinuz initrd console=ttyS0";
+        let run = vm.env(hosts::ANSWERS, answers).dir(scratch.path());
+        let run = run.command(["sh", "-c", script]).run();
+        run.exits(125).console_has("reboot: Power down");
+        let [first, second] = [&*run.stdout(), run.console()].map(|log| {
+            let rate = log.rsplit_once("tsc: Detected ").unwrap().1.split(' ').next();
+            rate.unwrap().parse::<f64>().unwrap()
+        });
+        assert!((second / first - 1.0).abs() < 1e-6, "{first} MHz, and then {second}");
+    }
 }
 
 #[test]

@@ -48,7 +48,8 @@ impl Machine {
             boot.cmdline = boot::without_idle_mitigations(&boot.cmdline);
         }
         let (loaded, clock) = if defences.shows_amd() {
-            // Linux reads the TSC's rate from CPUID only on Intel's processors.
+            // Linux reads the TSC's rate from CPUID only on Intel's processors, and may have been
+            // built without KVM's clock.
             let clock = calibration.finish();
             boot.cmdline = format!("tsc_early_khz={} {}", clock.khz(), boot.cmdline);
             (boot::load(boot, &spec, &choice.ram)?, clock)

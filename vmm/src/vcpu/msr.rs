@@ -1,6 +1,8 @@
-//! The MSRs that only hold a value: identification, MTRRs and machine checks. Any other raises #GP.
+//! The MSRs that only hold a value: identification, MTRRs, machine checks, and the addresses of KVM's
+//! clock. Any other raises #GP.
 
 use cpuid::{CpuidTable, PHYSICAL_ADDRESS_BITS, PmuModel};
+use devices::kvm_clock::{SYSTEM_TIME_MSR, WALL_CLOCK_MSR};
 use vpmu::GeneralProtection;
 
 use crate::layout::DEVICE_HOLE;
@@ -54,6 +56,7 @@ pub struct Msrs {
     mtrr_def_type: u64,
     /// PHYSBASE and PHYSMASK, in turn.
     variable_mtrrs: [u64; 2 * VARIABLE_MTRRS],
+    kvm_clock: Option<[u64; 2]>,
 }
 
 impl Msrs {
@@ -73,13 +76,19 @@ impl Msrs {
             mcg_status: 0,
             mtrr_def_type: MTRR_ENABLE | WRITE_BACK,
             variable_mtrrs,
+            kvm_clock: None,
         }
     }
 
     /// For the processor that `cpuid` shows. A real one has its host's IA32_BIOS_SIGN_ID, by which
     /// Linux tells which of its errata are mended.
     pub fn of_processor(self, cpuid: &CpuidTable, microcode: Option<u64>) -> Self {
-        Self { microcode: microcode.unwrap_or(self.microcode), is_amd: cpuid.is_amd(), ..self }
+        Self {
+            microcode: microcode.unwrap_or(self.microcode),
+            is_amd: cpuid.is_amd(),
+            kvm_clock: cpuid.has_kvm_clock().then_some([0; 2]),
+            ..self
+        }
     }
 
     pub fn read(&self, msr: u32) -> Result<u64, GeneralProtection> {
@@ -98,6 +107,9 @@ impl Msrs {
                 self.variable_mtrrs[(msr - IA32_MTRR_PHYSBASE0) as usize]
             }
             IA32_MTRR_DEF_TYPE => self.mtrr_def_type,
+            WALL_CLOCK_MSR | SYSTEM_TIME_MSR => {
+                self.kvm_clock.ok_or(GeneralProtection)?[(msr - WALL_CLOCK_MSR) as usize]
+            }
             _ => return Err(GeneralProtection),
         })
     }
@@ -105,7 +117,8 @@ impl Msrs {
     /// The number and value of each MSR that remembers a write.
     pub fn writable(&self) -> impl Iterator<Item = (u32, u64)> {
         let mtrrs = (IA32_MTRR_PHYSBASE0..).zip(self.variable_mtrrs);
-        mtrrs.chain([
+        let kvm_clock = (WALL_CLOCK_MSR..).zip(self.kvm_clock.into_iter().flatten());
+        mtrrs.chain(kvm_clock).chain([
             (IA32_MTRR_DEF_TYPE, self.mtrr_def_type),
             (IA32_MISC_ENABLE, self.misc_enable),
             (IA32_MCG_STATUS, self.mcg_status),
@@ -130,6 +143,10 @@ impl Msrs {
                 (&mut self.variable_mtrrs[index], MTRR_ADDRESS | low_bits)
             }
             IA32_MTRR_DEF_TYPE => (&mut self.mtrr_def_type, MTRR_ENABLE | MTRR_TYPE),
+            WALL_CLOCK_MSR | SYSTEM_TIME_MSR => {
+                let registers = self.kvm_clock.as_mut().ok_or(GeneralProtection)?;
+                (&mut registers[(msr - WALL_CLOCK_MSR) as usize], u64::MAX)
+            }
             _ => return Err(GeneralProtection),
         };
         if value & !allowed != 0 {
@@ -182,5 +199,6 @@ pub mod tests {
         assert_eq!(msrs.read(IA32_MISC_ENABLE), Ok(0x4_00C5_1809));
         assert_eq!(msrs.write(IA32_ARCH_CAPABILITIES, 0), Err(GeneralProtection));
         assert_eq!(msrs.read(0x1234), Err(GeneralProtection));
+        assert_eq!(msrs.write(SYSTEM_TIME_MSR, 1), Err(GeneralProtection));
     }
 }

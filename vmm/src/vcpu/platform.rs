@@ -3,10 +3,11 @@
 //! Every executor goes through this, and nothing here knows which one is running.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use devices::apic::{Broadcast, InvalidAccess, LocalApic};
 use devices::guest_log;
+use devices::kvm_clock::{self, Reading, SYSTEM_TIME_MSR, WALL_CLOCK_MSR};
 use devices::perfmon::{Activity, Total};
 use executor::{Clock, NativePlatform, Pending, Platform, ordered_host_tsc};
 use vpmu::GeneralProtection;
@@ -229,6 +230,11 @@ impl Platform for VcpuPlatform {
                 .with_apic(|apic, now| apic.write_msr(msr, value, now))
                 .map(|broadcast| self.broadcast(broadcast))
                 .map_err(general_protection),
+            WALL_CLOCK_MSR | SYSTEM_TIME_MSR => self.msrs.write(msr, value).map(|()| {
+                let (tsc, khz) = (self.tsc(), self.board.clock.khz());
+                let unix_time = UNIX_EPOCH.elapsed().unwrap_or_default();
+                kvm_clock::publish(&self.board.ram, msr, value, Reading { tsc, khz, unix_time });
+            }),
             _ => self.msrs.write(msr, value),
         }
         .inspect_err(|_| guest_log!(Debug, "WRMSR of {value:#x} to {msr:#x} raised #GP"))
