@@ -138,8 +138,12 @@ impl CpuidTable {
 
     /// What CPUID returns on a vCPU in the state `live`.
     pub fn query(&self, leaf: u32, subleaf: u32, live: &Live) -> Registers {
-        // Intel processors answer for the highest basic leaf when asked for one out of range.
-        let leaf = if self.is_in_range(leaf) { leaf } else { self.stored(leaf::VENDOR, 0).eax };
+        let leaf = match self.is_in_range(leaf) {
+            true => leaf,
+            false if self.is_amd() => return Registers::default(),
+            // Intel processors answer for the highest basic leaf.
+            false => self.stored(leaf::VENDOR, 0).eax,
+        };
         self.with_live_fields(leaf, subleaf, live)
     }
 

@@ -155,8 +155,11 @@ fn leaves(dump: &str) -> HashMap<(&str, &str), &str> {
 #[test]
 fn debians_cpuid_reads_the_table_and_sees_it_in_the_guest() {
     let (kernel, cpuid) = (need!(Kernel::find(Series::V6_12)), need!(tool("cpuid")));
+    for machine in ["--vpmu off --cpus 2", "--vpmu counters --cpus 1"] {
+        assert_guest_sees_what_is_shown(&kernel, machine);
+    }
     let machine = "--vpmu lbr --cpus 2 --cpuid 0x80000004:eax=0x21";
-    let shown = perfvisor(&format!("cpuid show --raw {machine}")).success().stdout().into_owned();
+    let shown = assert_guest_sees_what_is_shown(&kernel, machine);
 
     let scratch = Scratch::new();
     let decoded = host(Command::new(cpuid).arg("-f").arg(scratch.write("table.txt", &shown)));
@@ -165,17 +168,22 @@ fn debians_cpuid_reads_the_table_and_sees_it_in_the_guest() {
     {
         assert!(words.contains(fact), "no {fact:?} in\n{}", decoded.stdout());
     }
+}
 
-    let run = Vm::linux(&kernel)
+/// Returns what `cpuid show --raw` printed.
+fn assert_guest_sees_what_is_shown(kernel: &Kernel, machine: &str) -> String {
+    let dump = perfvisor(&format!("cpuid show --raw {machine}")).success().stdout().into_owned();
+    let run = Vm::linux(kernel)
         .args(["--accel", "soft"])
         .args(machine.split(' '))
         .args(["--timeout", "200"])
         .command(["cpuid", "-r"])
         .run();
     let seen = run.success().stdout();
-    let (shown, seen) = (leaves(&shown), leaves(&seen));
+    let (shown, seen) = (leaves(&dump), leaves(&seen));
+    let ends_at_0x16_on_intel = dump.contains("0x00000000 0x00: eax=0x00000016 ebx=0x756e6547");
     let mut compared = 0;
-    for (key @ (_, leaf), registers) in &seen {
+    for (key @ (cpu, leaf), registers) in &seen {
         // Each run measures the host's TSC anew. The tool also asks for leaves that are out of range.
         if leaf.starts_with("0x00000015") || leaf.starts_with("0x00000016") {
             continue;
@@ -185,8 +193,10 @@ fn debians_cpuid_reads_the_table_and_sees_it_in_the_guest() {
                 assert_eq!(registers, expected, "{key:?}");
                 compared += 1;
             }
+            None if ends_at_0x16_on_intel && *registers == seen[&(*cpu, "0x00000016 0x00")] => {}
             None => assert_eq!(registers.matches("=0x00000000").count(), 4, "{key:?} is not shown"),
         }
     }
     assert!(compared + 8 >= shown.len(), "the guest saw only {compared} of {} leaves", shown.len());
+    dump
 }

@@ -10,6 +10,7 @@ use executor::Calibration;
 
 use super::check::joined;
 use super::flags::{self, Flags};
+use crate::accel::flaws::{Defences, HostCpu, host_report};
 use crate::config::CpuidOptions;
 use crate::ending::Ending;
 use crate::spec::{self, PmuConfig};
@@ -40,12 +41,14 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<Ending> {
     let tsc_khz = Calibration::start().finish().khz();
+    let host = Defences::without_kvm(HostCpu::detect(), &host_report).host;
     let model = cpuid::CpuModel::new(
         options.vpmu.model,
         options.cpus,
         tsc_khz,
         Features::host_with_avx512(),
-    );
+    )
+    .with_identity(host.map(|host| host.identity));
     let table = options.cpuid.changes().table(&model)?;
     let mut text = String::new();
     if options.raw {
@@ -123,7 +126,7 @@ impl<'a> View<'a> {
                 "signature",
                 format!(
                     "family {}, model {:#x}, stepping {}",
-                    nibble(8),
+                    nibble(8) + (nibble(24) << 4 | nibble(20)),
                     nibble(16) << 4 | nibble(4),
                     nibble(0)
                 ),
