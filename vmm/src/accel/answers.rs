@@ -23,7 +23,6 @@ impl Answers {
             controls: SpeculationControls::shown_by(&table),
             capabilities: self.msr("10a="),
             host: self.host().filter(|_| may_show_host),
-            runs_kernel: true,
         };
         Defences::under_kvm(listed, table.is_amd(), &|flaw| self.report(flaw))
     }

@@ -88,9 +88,6 @@ pub struct Defences {
     pub capabilities: u64,
     /// Present if the guest is to know it, and so choose its own work-arounds and mitigations.
     pub host: Option<HostCpu>,
-    /// Whether the guest's kernel runs as it was written. The engine drops its LFENCEs, and makes a
-    /// predicted branch of each of its thunks.
-    pub runs_kernel: bool,
 }
 
 impl Defences {
@@ -106,7 +103,7 @@ impl Defences {
             let identity = if is_sound(report, "tsa", "") { shown.free_of_tsa() } else { shown };
             HostCpu { identity, ..host }
         });
-        Self { controls: SpeculationControls::default(), capabilities, host, runs_kernel: false }
+        Self { controls: SpeculationControls::default(), capabilities, host }
     }
 
     /// For a guest on a hardware KVM, which has `listed` these.
@@ -192,7 +189,7 @@ mod tests {
         let all = Registers { ebx: u32::MAX, edx: u32::MAX, ..Registers::default() };
         let controls = SpeculationControls::reported_by(|_, _| all);
         let capabilities = IBRS_ALL | XAPIC_DISABLE_STATUS;
-        let listed = Defences { controls, capabilities, host: None, runs_kernel: true };
+        let listed = Defences { controls, capabilities, host: None };
         let shown = |is_amd, report: Report| {
             let offer = Defences::under_kvm(listed, is_amd, report);
             let model = CpuModel::new(PmuModel::default(), 1, 1_000_000, Features::baseline());

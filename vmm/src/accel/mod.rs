@@ -90,6 +90,17 @@ impl Accelerator {
         matches!(self, Self::Kvm { host, .. } if !host.findings.native_ring_0)
     }
 
+    /// Whether the guest's kernel runs as it was written. The engine drops its LFENCEs, and makes a
+    /// predicted branch of each of its thunks.
+    pub fn runs_kernel(&self) -> bool {
+        match self {
+            Self::Kvm { host, .. } => host.findings.native_ring_0,
+            #[cfg(feature = "testing")]
+            Self::StandIn(_) => answers::Answers::from_environment().is_some(),
+            _ => false,
+        }
+    }
+
     /// Whether the guest's kernel runs directly on a processor of AMD's.
     pub fn is_on_amd(&self) -> bool {
         match self {
@@ -169,6 +180,6 @@ pub fn kvm_defences(host: &HostKvm, may_show_host: bool) -> Defences {
     };
     let identity = host.identity.filter(|_| may_show_host && runs_kernel);
     let processor = identity.map(|identity| HostCpu { identity, microcode: host.microcode() });
-    let listed = Defences { controls, capabilities, host: processor, runs_kernel };
+    let listed = Defences { controls, capabilities, host: processor };
     Defences::under_kvm(listed, host.is_amd(), &host_report)
 }

@@ -44,7 +44,7 @@ impl Machine {
         if defences.shows_amd() && !boot.kernel.can_be_told_tsc_rate() {
             defences = choice.accelerator.defences(false);
         }
-        if is_linux && !defences.runs_kernel {
+        if is_linux && !choice.accelerator.runs_kernel() {
             boot.cmdline = boot::without_idle_mitigations(&boot.cmdline);
         }
         let (loaded, clock) = if defences.shows_amd() {

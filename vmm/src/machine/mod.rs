@@ -27,8 +27,7 @@ pub use run::Console;
 pub use save::Snapshot;
 
 use self::event_loop::SignalHandler;
-use crate::accel::Accelerator;
-use crate::accel::flaws::{self, Defences};
+use crate::accel::{Accelerator, flaws};
 use crate::board::{Board, Stopper};
 use crate::boot::Guest;
 use crate::host::console::Spool;
@@ -114,9 +113,10 @@ impl Machine {
 
     /// What the guest cannot know of the processor's flaws, unless it knows and runs on that processor.
     pub fn unknown_flaws(&self) -> Option<link::HostFlaws> {
-        let was_shown_its_host = self.blueprint.microcode.is_some();
-        let defences @ Defences { runs_kernel, .. } = self.accelerator.defences(was_shown_its_host);
-        let is_known = runs_kernel && defences.host_is_shown_by(&self.blueprint.cpuid);
+        let runs_kernel = self.accelerator.runs_kernel();
+        let is_known = runs_kernel
+            && self.blueprint.microcode.is_some()
+            && self.accelerator.defences(true).host_is_shown_by(&self.blueprint.cpuid);
         (!is_known).then(|| link::HostFlaws { verdicts: flaws::host_verdicts(), runs_kernel })
     }
 
