@@ -38,9 +38,9 @@ pub const TSC_DEADLINE: u32 = 1 << 24;
 /// 1:ECX, a mirror of CR4.OSXSAVE.
 pub const OSXSAVE: u32 = 1 << 27;
 /// 1:ECX.
+pub const HYPERVISOR_PRESENT: u32 = 1 << 31;
 /// In EAX of [`HYPERVISOR_FEATURES`]: KVM's clock, and that it agrees between CPUs.
 pub const KVM_CLOCK: u32 = 1 << 3 | 1 << 24;
-pub const HYPERVISOR_PRESENT: u32 = 1 << 31;
 /// 7.0:EDX.
 pub const HAS_ARCH_LBR: u32 = 1 << 19;
 /// 0xD.1:ECX, IA32_XSS may enable the LBR component.

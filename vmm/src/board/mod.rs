@@ -8,7 +8,7 @@ mod stop;
 use std::num::NonZeroU32;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 use cpuid::{CpuidTable, Live};
@@ -199,7 +199,7 @@ impl Board {
         if serial::PORTS.contains(&port) {
             lock(&self.serial).read(port)
         } else if rtc::PORTS.contains(&port) {
-            lock(&self.rtc).read(port, unix_time())
+            lock(&self.rtc).read(port, unix_time().as_secs() as i64)
         } else {
             system_control::read(port).unwrap_or_else(|| {
                 guest_log!(Debug, "read from the unassigned port {port:#x}");
@@ -212,7 +212,7 @@ impl Board {
         if serial::PORTS.contains(&port) {
             lock(&self.serial).write(port, value);
         } else if rtc::PORTS.contains(&port) {
-            lock(&self.rtc).write(port, value, unix_time());
+            lock(&self.rtc).write(port, value, unix_time().as_secs() as i64);
         } else if port != POST_CODE_PORT {
             guest_log!(Debug, "ignored a write of {value:#x} to port {port:#x}");
         }
@@ -249,6 +249,7 @@ fn is_pci_config(port: u16, data: &[u8]) -> bool {
     pci::CONFIG_PORTS.contains(&port) && !(port == RESET_CONTROL_PORT && data.len() == 1)
 }
 
-fn unix_time() -> i64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs() as i64)
+/// The host's time of day, which each of the guest's wall clocks gives.
+pub fn unix_time() -> Duration {
+    UNIX_EPOCH.elapsed().unwrap_or_default()
 }

@@ -3,7 +3,7 @@
 //! Every executor goes through this, and nothing here knows which one is running.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 use devices::apic::{Broadcast, InvalidAccess, LocalApic};
 use devices::guest_log;
@@ -15,7 +15,7 @@ use vpmu::GeneralProtection;
 use super::Msrs;
 use super::alarm::Alarm;
 use super::spinning::Spinning;
-use crate::board::{Board, Doorbell};
+use crate::board::{Board, Doorbell, unix_time};
 
 const IA32_TIME_STAMP_COUNTER: u32 = 0x10;
 const IA32_APIC_BASE: u32 = 0x1B;
@@ -232,8 +232,8 @@ impl Platform for VcpuPlatform {
                 .map_err(general_protection),
             WALL_CLOCK_MSR | SYSTEM_TIME_MSR => self.msrs.write(msr, value).map(|()| {
                 let (tsc, khz) = (self.tsc(), self.board.clock.khz());
-                let unix_time = UNIX_EPOCH.elapsed().unwrap_or_default();
-                kvm_clock::publish(&self.board.ram, msr, value, Reading { tsc, khz, unix_time });
+                let now = Reading { tsc, khz, unix_time: unix_time() };
+                kvm_clock::publish(&self.board.ram, msr, value, now);
             }),
             _ => self.msrs.write(msr, value),
         }
